@@ -1,0 +1,19 @@
+"""Measure gradient noise and let it choose the batch size."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from noisebatch.training.trained import load_model as load_model
+
+# Importing torch takes seconds, so each name is imported when it is first used.
+_HOMES = {
+    "load_model": "noisebatch.training.trained",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'noisebatch' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

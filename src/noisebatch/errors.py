@@ -1,0 +1,13 @@
+"""Errors whose message is all that a user needs; the entry points print them as one line."""
+
+
+class NoisebatchError(Exception):
+    """Base class of the errors that noisebatch raises on purpose."""
+
+
+class InputError(NoisebatchError, ValueError):
+    """A setting, file or model that cannot be used. The message names it."""
+
+
+class Diverged(NoisebatchError):
+    """The loss or the gradient stopped being finite."""

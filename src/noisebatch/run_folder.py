@@ -1,0 +1,107 @@
+"""The files of one run. Free of torch, so that reports can read them quickly."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from noisebatch.errors import InputError
+
+FORMAT = 1
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    if content.get("format", FORMAT) > FORMAT:
+        raise InputError(f"{path} was written by a newer noisebatch; upgrade to read it")
+    return content
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted keys that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / ".hydra" / "config.yaml"
+
+    @property
+    def overrides(self) -> Path:
+        return self.path / ".hydra" / "overrides.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.out.tfevents.noisebatch"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "model.pt"
+
+    @property
+    def data_spec(self) -> Path:
+        return self.path / "data.json"
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no .hydra/config.yaml")
+        try:
+            config: dict[str, Any] = yaml.safe_load(self.config.read_bytes())
+        except yaml.YAMLError as error:
+            raise InputError(f"cannot read {self.config}: {error}") from error
+        return config
+
+    def write_config(self, config: dict[str, Any], overrides: list[str]) -> None:
+        for path, content in ((self.overrides, overrides), (self.config, config)):
+            with atomic_write(path) as file:
+                yaml.safe_dump(content, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
