@@ -11,3 +11,11 @@ class InputError(NoisebatchError, ValueError):
 
 class Diverged(NoisebatchError):
     """The loss or the gradient stopped being finite."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. Unlike an error, this also ends the rest of a sweep."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.message, self.signal = message, signal

@@ -40,6 +40,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"cannot read {path}: it does not hold a JSON object")
     if content.get("format", FORMAT) > FORMAT:
         raise InputError(f"{path} was written by a newer noisebatch; upgrade to read it")
     return content
@@ -91,6 +93,10 @@ class RunFolder:
     @property
     def data_spec(self) -> Path:
         return self.path / "data.json"
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.config, self.metrics, self.summary, self.checkpoint, self.weights]
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():

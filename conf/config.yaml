@@ -1,0 +1,60 @@
+defaults:
+  - /schema/Config@_here_
+  - _self_
+  - controller: variance
+  - optimizer: sgd
+  - schedule: constant
+  - device: auto
+  - data: digits
+  - model: cnn
+  - loss: auto
+  - metric: auto
+  - experiment: null
+  - override hydra/job_logging: none
+
+noise:
+  micro_batch: 16
+  engine: auto
+  every: 1
+  per_layer: false
+
+# The run ends at the first limit that it reaches. With none named, that is 300 steps.
+budget:
+  steps: null
+  samples: null
+  epochs: null
+  grad_evals: null
+  seconds: null
+
+checkpoint:
+  every_steps: 100
+
+evaluation:
+  times: 10
+
+seed: 0
+resume: null
+progress_bar: true
+
+hydra:
+  # The run saves its own config, once it knows that the folder does not hold another run.
+  output_subdir: null
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+  help:
+    app_name: noisebatch.train
+    template: |
+      Train with a noise-controlled batch size.
+
+        python -m noisebatch.train controller.C=100
+        python -m noisebatch.train -m controller.C=4,16,100 seed=0,1,2
+        python -m noisebatch.train resume=RUN_DIR
+
+      Choose with group=option:
+
+      $APP_CONFIG_GROUPS
+      Set with key=value:
+
+      $CONFIG

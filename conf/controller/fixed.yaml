@@ -1,0 +1,3 @@
+defaults: [variance, _self_]
+name: fixed
+_target_: noisebatch.control.fixed.FixedController

@@ -1,0 +1,3 @@
+defaults: [variance, _self_]
+name: raw
+_target_: noisebatch.control.raw.RawController

@@ -1,0 +1,10 @@
+defaults: [/schema/Download@_here_, _self_]
+name: cifar10
+_target_: noisebatch.data.downloads.cifar10
+path: null
+cache: ~/.cache/noisebatch
+val_fraction: 0.1
+test_fraction: 0
+split_seed: 0
+crop: 0
+flip: false

@@ -1,0 +1,13 @@
+defaults: [/schema/OwnData@_here_, _self_]
+name: custom
+_target_: ???
+path: null
+val: null
+test: null
+task: auto
+num_classes: null
+stream_holdout: 512
+workers: 0
+val_fraction: 0.1
+test_fraction: 0.1
+split_seed: 0

@@ -1,0 +1,8 @@
+defaults: [/schema/Images@_here_, _self_]
+name: digits
+_target_: noisebatch.data.digits.load
+val_fraction: 0.1
+test_fraction: 0.2
+split_seed: 0
+crop: 0
+flip: false

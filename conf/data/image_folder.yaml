@@ -1,0 +1,12 @@
+defaults: [/schema/ImageFolder@_here_, _self_]
+name: image_folder
+_target_: noisebatch.data.image_folder.load
+path: ???
+image_size: 32
+memory_gb: 4
+workers: 2
+val_fraction: 0.1
+test_fraction: 0.1
+split_seed: 0
+crop: 0
+flip: false

@@ -1,0 +1,3 @@
+defaults: [/schema/OwnOrAuto@_here_, _self_]
+name: auto
+_target_: null

@@ -1,0 +1,3 @@
+defaults: [/schema/Own@_here_, _self_]
+name: custom
+_target_: ???

@@ -1,0 +1,8 @@
+defaults: [/schema/AdamW@_here_, _self_]
+name: adamw
+_target_: noisebatch.optim.plain.AdamW
+lr: 0.001
+betas: [0.9, 0.999]
+eps: 1.0e-8
+weight_decay: 0.01
+clip: null

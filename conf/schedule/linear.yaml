@@ -1,0 +1,5 @@
+defaults: [/schema/DecayingSchedule@_here_, _self_]
+name: linear
+_target_: noisebatch.training.schedules.Linear
+warmup: 0.05
+final: 0

@@ -1,0 +1,1 @@
+"""Measure, decide, log: for our LightningModule or for anyone's."""

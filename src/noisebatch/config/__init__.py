@@ -1,0 +1,1 @@
+"""The schema of `conf/`, its checks, and building objects from it. Free of torch."""

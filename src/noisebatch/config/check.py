@@ -1,0 +1,63 @@
+"""Checks that Hydra's types leave out: unknown keys, ranges, paths."""
+
+import difflib
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from noisebatch.config import schema
+from noisebatch.config.build import Settings, build
+from noisebatch.errors import InputError
+
+DEFAULT_STEPS = 300
+
+
+def checked_settings(config: DictConfig) -> Settings:
+    """The config as plain data, with its defaults filled in and its path made absolute."""
+    _check_node(config, "")
+    settings: Any = OmegaConf.to_container(config, resolve=True)
+    if not any(settings["budget"].values()):
+        settings["budget"]["steps"] = DEFAULT_STEPS
+    data = settings["data"]
+    if data["val_fraction"] + data["test_fraction"] >= 1:
+        raise InputError("data.val_fraction and data.test_fraction must add up to less than 1")
+    if data.get("path") is not None:
+        data["path"] = str(Path(data["path"]).expanduser().absolute())
+        if not Path(data["path"]).exists():
+            raise InputError(f"data.path: {data['path']} does not exist")
+    build(settings, "controller", micro_batch=settings["noise"]["micro_batch"])
+    checked: Settings = settings
+    return checked
+
+
+def _check_node(node: DictConfig, prefix: str) -> None:
+    kind = OmegaConf.get_type(node)
+    if kind is None or not is_dataclass(kind):
+        return
+    known = {field.name: field for field in fields(kind)}
+    if missing := [key for key in known if OmegaConf.is_missing(node, key)]:
+        raise InputError(f"{prefix}{missing[0]} must be set: add {prefix}{missing[0]}=...")
+    takes_arguments = issubclass(kind, schema.Own) and node._target_ is not None
+    for key in map(str, node):
+        if key not in known and not takes_arguments:
+            raise InputError(unknown_key(f"{prefix}{key}", [prefix + name for name in known]))
+    for key, field in known.items():
+        value = node[key]
+        if isinstance(value, DictConfig):
+            _check_node(value, f"{prefix}{key}.")
+        elif field.metadata and value is not None:
+            items = value if isinstance(value, ListConfig) else [value]
+            if not all(map(field.metadata["holds"], items)):
+                requirement = field.metadata["requirement"]
+                raise InputError(f"{prefix}{key} must be {requirement}, not {value}")
+
+
+def unknown_key(key: str, known: list[str]) -> str:
+    """A message that names the key, and the one that was probably meant."""
+    by_case = {name.lower(): name for name in known if not name.endswith(("._target_", ".name"))}
+    close = difflib.get_close_matches(key.lower(), by_case, n=1, cutoff=0.85)
+    if close:
+        return f"{key} is not a setting; did you mean {by_case[close[0]]}?"
+    return f"{key} is not a setting; there are {', '.join(by_case.values())}"

@@ -1,0 +1,207 @@
+"""The type and range of every setting. The values are in `conf/`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
+
+PRECISIONS = (
+    *("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true"),
+    *("32", "64", "bf16", "16"),
+)
+
+
+def rule(requirement: str, holds: Callable[[Any], bool]) -> Any:
+    """A field whose value, or each of whose items, must meet a requirement unless it is null."""
+    return field(default=MISSING, metadata={"requirement": requirement, "holds": holds})
+
+
+def positive() -> Any:
+    return rule("positive", lambda value: 0 < value < math.inf)
+
+
+def at_least(lowest: int) -> Any:
+    return rule(f"at least {lowest}", lambda value: lowest <= value < math.inf)
+
+
+def between(lowest: int, highest: int) -> Any:
+    return rule(f"from {lowest} to {highest}", lambda value: lowest <= value <= highest)
+
+
+def fraction() -> Any:
+    return rule("in [0, 1)", lambda value: 0 <= value < 1)
+
+
+def one_of(*choices: str) -> Any:
+    return rule(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+@dataclass
+class Option:
+    """One choice in a config group."""
+
+    name: str = MISSING
+    _target_: str = MISSING
+
+
+@dataclass
+class Own(Option):
+    """The user's own class. Keys that the schema does not know are its arguments."""
+
+
+@dataclass
+class OwnOrAuto(Own):
+    _target_: str | None = None  # type: ignore[assignment]
+
+
+@dataclass
+class Controller(Option):
+    """The controllers check their own ranges."""
+
+    C: float = MISSING
+    batch_size: int = MISSING
+    min_batch: int = MISSING
+    max_batch: int = MISSING
+    smoothing: float = MISSING
+
+
+@dataclass
+class Optimizer(Option):
+    lr: float = positive()
+    clip: float | None = positive()
+
+
+@dataclass
+class SGD(Optimizer):
+    momentum: float = fraction()
+    weight_decay: float = at_least(0)
+
+
+@dataclass
+class AdamW(Optimizer):
+    betas: list[float] = fraction()
+    eps: float = positive()
+    weight_decay: float = at_least(0)
+
+
+@dataclass
+class Schedule(Option):
+    warmup: float = fraction()
+
+
+@dataclass
+class DecayingSchedule(Schedule):
+    final: float = between(0, 1)
+
+
+@dataclass
+class Device:
+    name: str = one_of("auto", "cpu", "cuda", "mps")
+    precision: str = one_of(*PRECISIONS)
+    threads: int | None = positive()
+    chunk_size: int | None = positive()
+
+
+@dataclass
+class Data(Option):
+    val_fraction: float = fraction()
+    test_fraction: float = fraction()
+    split_seed: int = at_least(0)
+
+
+@dataclass
+class Images(Data):
+    crop: int = between(0, 256)
+    flip: bool = MISSING
+
+
+@dataclass
+class Download(Images):
+    path: str | None = MISSING
+    cache: str = MISSING
+
+
+@dataclass
+class ImageFolder(Images):
+    path: str = MISSING
+    image_size: int = between(1, 4096)
+    memory_gb: float = at_least(0)
+    workers: int = between(0, 256)
+
+
+@dataclass
+class OwnData(Data, Own):
+    path: str | None = MISSING
+    val: Any = MISSING
+    test: Any = MISSING
+    task: str = one_of("auto", "classification", "regression")
+    num_classes: int | None = at_least(2)
+    stream_holdout: int = positive()
+    workers: int = between(0, 256)
+
+
+@dataclass
+class MLP(Option):
+    widths: list[int] = positive()
+    dropout: float = fraction()
+
+
+@dataclass
+class CNN(MLP):
+    hidden: int = positive()
+
+
+@dataclass
+class Noise:
+    micro_batch: int = positive()
+    engine: str = one_of("auto", "one_pass", "loop")
+    every: int = positive()
+    per_layer: bool = MISSING
+
+
+@dataclass
+class Budget:
+    steps: int | None = positive()
+    samples: int | None = positive()
+    epochs: float | None = positive()
+    grad_evals: int | None = positive()
+    seconds: float | None = positive()
+
+
+@dataclass
+class Checkpoint:
+    every_steps: int = positive()
+
+
+@dataclass
+class Evaluation:
+    times: int = positive()
+
+
+@dataclass
+class Config:
+    controller: Any = MISSING
+    optimizer: Any = MISSING
+    schedule: Any = MISSING
+    device: Any = MISSING
+    data: Any = MISSING
+    model: Any = MISSING
+    loss: Any = MISSING
+    metric: Any = MISSING
+    noise: Noise = field(default_factory=Noise)
+    budget: Budget = field(default_factory=Budget)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    seed: int = between(0, 2**32 - 1)
+    resume: str | None = None
+    progress_bar: bool = MISSING
+
+
+def register() -> None:
+    """Make each class available to the YAML files as `/schema/<its name>`."""
+    for name, value in globals().items():
+        if isinstance(value, type) and value.__module__ == __name__:
+            ConfigStore.instance().store(group="schema", name=name, node=value)

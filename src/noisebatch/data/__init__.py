@@ -1,0 +1,1 @@
+"""Data sets, the resizable stream of batches, and the DataModule."""

@@ -1,0 +1,117 @@
+"""The user's own Dataset or IterableDataset of (input, target) pairs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, TensorDataset
+
+from noisebatch.data.memory import MemorySplit
+from noisebatch.data.splits import Holdout, Ids, Split, Splits
+from noisebatch.data.streamed import CHUNK, IterableSplit, StreamedSplit
+from noisebatch.errors import InputError
+from noisebatch.noise.layout import tensors_in
+from noisebatch.spec import DataSpec
+
+MAX_CLASSES = 1_000_000
+
+
+def load(
+    holdout: Holdout,
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    *,
+    task: str = "auto",
+    num_classes: int | None = None,
+    stream_holdout: int = 512,
+    workers: int = 0,
+) -> Splits:
+    given = [None if dataset is None else _whole(dataset, workers) for dataset in (val, test)]
+    if isinstance(train, IterableDataset):
+        fractions = (holdout.val_fraction, holdout.test_fraction)
+        sizes = [
+            stream_holdout * (g is None and f > 0) for g, f in zip(given, fractions, strict=True)
+        ]
+        training, *held = _hold_out_of_stream(train, sizes, workers)
+    else:
+        ids = holdout.deal(np.zeros(_length(train), np.int64), val is not None, test is not None)
+        training, *held = (_part(train, part, workers) if len(part) else None for part in ids)
+    assert training is not None
+    val_split, test_split = (own or ours for own, ours in zip(given, held, strict=True))
+    splits = [split for split in (training, val_split, test_split) if split]
+    return Splits(training, val_split, test_split, _spec(train, splits, task, num_classes))
+
+
+def _length(dataset: Any) -> int:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"data._target_: {type(dataset).__name__} is neither an IterableDataset nor a Dataset "
+            "with __len__ and __getitem__"
+        )
+    return len(dataset)
+
+
+def _part(dataset: Any, members: Ids, workers: int) -> Split:
+    if type(dataset).__getitem__ is TensorDataset.__getitem__ and len(dataset.tensors) == 2:
+        inputs, targets = (tensor.detach() for tensor in dataset.tensors)
+        return MemorySplit(inputs, targets, members)
+    return StreamedSplit(dataset, members, workers)
+
+
+def _whole(dataset: Any, workers: int) -> Split:
+    if isinstance(dataset, IterableDataset):
+        return IterableSplit(dataset, 0, workers)
+    if not _length(dataset):
+        raise InputError("data.val and data.test must not be empty")
+    return _part(dataset, np.arange(len(dataset)), workers)
+
+
+def _hold_out_of_stream(dataset: Any, sizes: list[int], workers: int) -> list[Split | None]:
+    """The stream's first examples become the validation and test data."""
+    stream = IterableSplit(dataset, sum(sizes), workers)
+    if not stream.held_out:
+        return [stream, None, None]
+    first, again = (stream.leading(stream.held_out + 1) for _ in range(2))
+    if first.size <= stream.held_out:
+        raise InputError(
+            f"data.stream_holdout: the stream has only {first.size} examples, and "
+            f"{stream.held_out} are to be held out; lower it"
+        )
+    if not all(map(torch.equal, tensors_in(first), tensors_in(again))):
+        raise InputError(
+            "data._target_: the stream starts differently each time it is read, so examples held "
+            "out from it would be trained on; give data.val and data.test, or set "
+            "data.val_fraction=0 data.test_fraction=0"
+        )
+    examples = [first.rows(torch.tensor(row))[:2] for row in range(stream.held_out)]
+    parts = np.split(np.arange(stream.held_out), [sizes[0]])
+    return [stream, *(StreamedSplit(examples, part, 0) if len(part) else None for part in parts)]
+
+
+def _spec(dataset: Any, splits: list[Split], task: str, num_classes: int | None) -> DataSpec:
+    sample = next(splits[0].batches(2))
+    if not isinstance(sample.targets, Tensor):
+        raise InputError("data._target_: a target must be a number or a tensor")
+    shape = list(sample.inputs.shape[1:]) if isinstance(sample.inputs, Tensor) else None
+    if task == "regression" or (task == "auto" and sample.targets.is_floating_point()):
+        return DataSpec("tensor", shape, sample.targets[0].numel())
+    names = getattr(dataset, "classes", None)
+    if names is None or num_classes not in (None, len(names)):
+        names = range(num_classes or _count_classes(splits))
+    return DataSpec("tensor", shape, len(names), [str(name) for name in names])
+
+
+def _count_classes(splits: list[Split]) -> int:
+    largest = 1
+    for split in splits:
+        for number, batch in enumerate(split.batches(4 * CHUNK)):
+            largest = max(largest, int(batch.targets.max()))
+            if split.size is None and number == 16:  # a stream may be endless
+                break
+    if largest >= MAX_CLASSES:
+        raise InputError(
+            f"data._target_: a target of {largest} cannot be a class; set data.task=regression"
+        )
+    return largest + 1

@@ -1,0 +1,152 @@
+"""A folder of class folders, with or without `train/`, `val/` and `test/` above them."""
+
+import os
+import unicodedata
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from noisebatch.data.decoding import ImageFiles
+from noisebatch.data.images import Labelled, Pixels, image_spec, image_splits, statistics_sample
+from noisebatch.data.splits import Holdout, Ids, Splits
+from noisebatch.data.streamed import StreamedSplit
+from noisebatch.errors import InputError
+from noisebatch.noise.layout import Groups
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
+)
+SPLIT_NAMES = (("train", "training"), ("val", "valid", "validation"), ("test", "testing"))
+
+# Each file's path, label, length and time of change.
+Listing = tuple[tuple[str, int, int, int], ...]
+
+
+def load(holdout: Holdout, path: str, image_size: int, memory_gb: float, workers: int) -> Splits:
+    folders = _split_folders(Path(path))
+    assert folders[0] is not None
+    classes = list(_class_files(folders[0]))
+    if len(classes) < 2:
+        raise InputError(
+            f"data.path: {folders[0]} must hold a folder of images for each of at least two "
+            f"classes; found {len(classes)}"
+        )
+    listings = [_listing(folder, classes) if folder else None for folder in folders]
+    count = sum(len(listing) for listing in listings if listing)
+    fits = count * image_size**2 * 3 <= memory_gb * 1e9
+    train, val, test = (
+        _decoded(listing, image_size, fits, workers) if listing else None for listing in listings
+    )
+    assert train is not None
+    if fits:
+        return image_splits(train, val, test, classes, holdout)
+    return _streamed(listings, classes, holdout, image_size, workers)
+
+
+def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
+    try:
+        entries = [e for e in os.scandir(folder) if e.name[0] != "." and e.name != "__MACOSX"]
+    except OSError as error:
+        raise InputError(f"data.path: cannot list {folder}: {error.strerror}") from error
+    return sorted(entries, key=_name)
+
+
+def _name(entry: os.DirEntry[str]) -> str:
+    # macOS writes an accent as a character of its own, and other systems do not.
+    return unicodedata.normalize("NFC", entry.name)
+
+
+def _split_folders(root: Path) -> list[Path | None]:
+    folders = {entry.name.lower(): Path(entry) for entry in _visible(root) if entry.is_dir()}
+    found = [next((folders[n] for n in names if n in folders), None) for names in SPLIT_NAMES]
+    # A `train` folder with no class folders in it is a class itself, as among vehicles.
+    if found[0] and any(entry.is_dir() for entry in _visible(found[0])):
+        return found
+    return [root, None, None]
+
+
+def _images_under(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _images_under(entry.path)
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry
+
+
+def _class_files(folder: Path) -> dict[str, Iterator[os.DirEntry[str]]]:
+    """The classes that have any image."""
+    entries = (e for e in _visible(folder) if e.is_dir() and any(_images_under(e.path)))
+    return {_name(entry): _images_under(entry.path) for entry in entries}
+
+
+def _listing(folder: Path, classes: list[str]) -> Listing:
+    files = _class_files(folder)
+    if unknown := [name for name in files if name not in classes]:
+        raise InputError(f"data.path: {folder / unknown[0]} is not a class of the training folder")
+    try:
+        return tuple(
+            (entry.path, label, entry.stat().st_size, entry.stat().st_mtime_ns)
+            for label, name in enumerate(classes)
+            for entry in files.get(name, ())
+        )
+    except OSError as error:
+        raise InputError(f"cannot read the image {error.filename}: {error.strerror}") from error
+
+
+def _files(listing: Listing, size: int) -> ImageFiles:
+    return ImageFiles([row[0] for row in listing], [row[1] for row in listing], size)
+
+
+class _Chunks(Dataset[Pixels | InputError]):
+    def __init__(self, files: ImageFiles) -> None:
+        self.files = files
+
+    def __getitem__(self, rows: slice) -> Pixels | InputError:
+        try:
+            return np.stack([self.files[row][0] for row in range(rows.start, rows.stop)])
+        except InputError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+
+
+@lru_cache(maxsize=3)  # a sweep's jobs share one decode
+def _decoded(listing: Listing, size: int, keep: bool, workers: int) -> Labelled:
+    """Decode every image, so that a corrupt one is found before training starts."""
+    files = _files(listing, size)
+    pixels = np.empty((len(files) if keep else 0, size, size, 3), np.uint8)
+    chunks = list(Groups(len(files), 256))
+    loader = DataLoader(
+        _Chunks(files), None, sampler=chunks, num_workers=workers if len(chunks) > 1 else 0
+    )
+    with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
+        for rows, chunk in zip(chunks, loader, strict=True):
+            if isinstance(chunk, InputError):
+                raise chunk
+            if keep:
+                pixels[rows] = chunk.numpy()
+            bar.update(len(chunk))
+    return pixels, files.labels
+
+
+def _streamed(
+    listings: list[Listing | None], classes: list[str], holdout: Holdout, size: int, workers: int
+) -> Splits:
+    def split(listing: Listing, members: Ids) -> StreamedSplit:
+        checksum = zlib.crc32(np.array([row[1:3] for row in listing]).tobytes())
+        return StreamedSplit(_files(listing, size), members, workers, f", checksum {checksum:08x}")
+
+    train, *given = listings
+    assert train is not None
+    files = _files(train, size)
+    train_ids, *held = holdout.deal(files.labels, bool(given[0]), bool(given[1]))
+    val, test = (
+        split(own, np.arange(len(own))) if own else split(train, ids) if len(ids) else None
+        for own, ids in zip(given, held, strict=True)
+    )
+    spec = image_spec(np.stack([files[row][0] for row in statistics_sample(train_ids)]), classes)
+    return Splits(split(train, train_ids), val, test, spec)

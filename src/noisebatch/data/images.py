@@ -1,0 +1,84 @@
+"""Images: kept as uint8, then augmented and normalised a batch at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from noisebatch.data.memory import MemorySplit
+from noisebatch.data.splits import Holdout, Ids, Splits
+from noisebatch.spec import DataSpec
+
+Pixels = NDArray[np.uint8]  # (examples, height, width, channels)
+Labelled = tuple[Pixels, Ids]
+STATISTICS_SAMPLE = 5000
+
+
+def statistics_sample(ids: Ids) -> Ids:
+    return ids[:: -(-len(ids) // STATISTICS_SAMPLE)]
+
+
+def image_spec(training_sample: Pixels, classes: list[str]) -> DataSpec:
+    _, height, width, channels = training_sample.shape
+    levels = np.arange(256) / 255
+    counts = [np.bincount(training_sample[..., c].ravel(), minlength=256) for c in range(channels)]
+    means = [float(np.average(levels, weights=count)) for count in counts]
+    stds = [
+        float(np.sqrt(np.average((levels - mean) ** 2, weights=count)))
+        for mean, count in zip(means, counts, strict=True)
+    ]
+    stds = [std if std > 1e-6 else 1.0 for std in stds]
+    return DataSpec("image", [channels, height, width], len(classes), classes, means, stds)
+
+
+def image_splits(
+    train: Labelled, val: Labelled | None, test: Labelled | None, classes: list[str], hold: Holdout
+) -> Splits:
+    """Splits in memory. Validation and test data that is not given is held out from `train`."""
+
+    def split(source: Labelled, members: Ids | None) -> MemorySplit:
+        return MemorySplit(torch.from_numpy(source[0]), torch.from_numpy(source[1]), members)
+
+    train_ids, *held = hold.deal(train[1], val is not None, test is not None)
+    val_split, test_split = (
+        split(given, None) if given else split(train, ids) if len(ids) else None
+        for given, ids in zip((val, test), held, strict=True)
+    )
+    spec = image_spec(train[0][statistics_sample(train_ids)], classes)
+    return Splits(split(train, train_ids), val_split, test_split, spec)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """A random shift of up to `crop` pixels, filled with black, and a random mirror image."""
+
+    crop: int = 0
+    flip: bool = False
+
+    def __call__(self, pixels: Tensor, key: tuple[int, ...]) -> Tensor:
+        if not (self.crop or self.flip):
+            return pixels
+        count, height, width, channels = pixels.shape
+        generator = np.random.default_rng(key)
+        top, left = torch.from_numpy(generator.integers(2 * self.crop + 1, size=(2, count, 1)))
+        rows, columns = top + torch.arange(height), left + torch.arange(width)
+        if self.flip:
+            mirrored = torch.from_numpy(generator.random((count, 1)) < 0.5)
+            columns = torch.where(mirrored, columns.flip(1), columns)
+        padded = functional.pad(pixels, (0, 0, *[self.crop] * 4))
+        rows = rows + torch.arange(count)[:, None] * padded.shape[1]
+        sources = rows[:, :, None] * padded.shape[2] + columns[:, None, :]
+        return padded.view(-1, channels).index_select(0, sources.flatten()).view(pixels.shape)
+
+
+def normalize(pixels: Tensor, spec: DataSpec, dtype: torch.dtype) -> Tensor:
+    """Values of 0 to 255, shaped (N, H, W, C) → standardised (N, C, H, W), channels last."""
+    assert spec.mean is not None and spec.std is not None
+    # Repeated along a row of pixels, since a loop over three channels would not be vectorised.
+    mean, std = torch.tensor([spec.mean, spec.std], device="cpu").repeat(1, pixels.shape[2]) * 255
+    rows = pixels.flatten(2).to(torch.promote_types(dtype, torch.float32), copy=True)
+    rows.sub_(mean.to(rows, non_blocking=True)).div_(std.to(rows, non_blocking=True))
+    return rows.view(pixels.shape).permute(0, 3, 1, 2).to(dtype)

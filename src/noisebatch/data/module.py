@@ -1,0 +1,116 @@
+"""The DataModule: an endless stream of batches whose size can change at every step."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from noisebatch.data.images import Augmentation, normalize
+from noisebatch.data.splits import Split, Splits
+from noisebatch.errors import InputError
+from noisebatch.noise.layout import map_tensors
+from noisebatch.objective import Batch
+from noisebatch.spec import DataSpec
+
+AUGMENTATION_STREAM = 1
+
+
+def prepare_inputs(inputs: Any, spec: DataSpec, dtype: torch.dtype) -> Any:
+    """Inputs as they are stored → as the model takes them."""
+    if spec.kind == "image":
+        return normalize(inputs, spec, dtype)
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
+
+
+class _Endless:
+    """Lightning reads ahead from a loader that has no length, so this one claims a huge one."""
+
+    def __init__(self, draw: Callable[[], Batch]) -> None:
+        self._draw = draw
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            yield self._draw()
+
+
+class ResizableData(LightningDataModule):
+    """Each pass shows every example once. A batch may span the end of one pass and the next.
+
+    Attributes:
+        batch_size: the size of the next batch.
+        position: examples drawn so far.
+        limit: the last batch is cut so that `position` ends here.
+    """
+
+    def __init__(self, splits: Splits, seed: int, augmentation: Augmentation | None = None) -> None:
+        super().__init__()
+        self.splits, self.seed, self.augmentation = splits, seed, augmentation
+        self.batch_size = 1
+        self.position = 0
+        self.limit: int | None = None
+        self.smallest_batch = 1
+        self._reader: Any = None
+        parts = {"train": splits.train, "val": splits.val, "test": splits.test}
+        self._fingerprints = {name: part.fingerprint() for name, part in parts.items() if part}
+
+    @property
+    def population(self) -> int | None:
+        return self.splits.train.size
+
+    @property
+    def wanted_size(self) -> int:
+        return min(self.batch_size, self.population or self.batch_size)
+
+    def draw(self) -> Batch:
+        if self._reader is None:
+            self._reader = self.splits.train.reader(self.seed, self.position)
+        size = self.wanted_size
+        if self.limit is not None:
+            size = min(size, max(self.limit - self.position, self.smallest_batch))
+        batch: Batch = self._reader.take(size)
+        if self.augmentation is not None:
+            key = (self.seed, AUGMENTATION_STREAM, self.position)
+            batch = batch._replace(inputs=self.augmentation(batch.inputs, key))
+        self.position += size
+        return batch
+
+    def prepare(self, batch: Batch, like: Tensor) -> Batch:
+        """Move a batch to a parameter's device, and give it the types that the model needs."""
+        spec = self.splits.spec
+        inputs, targets = map_tensors(lambda t: t.to(like.device, non_blocking=True), batch[:2])
+        targets = targets.to(like.dtype) if spec.classes is None else targets.long()
+        return Batch(prepare_inputs(inputs, spec, like.dtype), targets, batch.ids)
+
+    def whole(self, split: Split, size: int, like: Tensor) -> Iterator[Batch]:
+        return (self.prepare(batch, like) for batch in split.batches(size))
+
+    def train_dataloader(self) -> _Endless:
+        return _Endless(self.draw)
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        assert self.trainer is not None
+        return self.prepare(batch, next(self.trainer.lightning_module.parameters()))
+
+    def close(self) -> None:
+        """Stop any workers."""
+        self._reader = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "fingerprints": self._fingerprints}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name, before in state_dict["fingerprints"].items():
+            if (now := self._fingerprints.get(name, "missing")) != before:
+                raise InputError(
+                    f"data: the {name} data has changed since the checkpoint ({before}, now {now}); "
+                    "put it back, or start a new run"
+                )
+        self.position = state_dict["position"]

@@ -1,0 +1,95 @@
+"""Training, validation and test data, and how examples are dealt among them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from noisebatch.errors import InputError
+from noisebatch.objective import Batch
+from noisebatch.spec import DataSpec
+
+Ids = NDArray[np.int64]
+
+
+class Reader(Protocol):
+    def take(self, count: int) -> Batch:
+        """The next examples of an endless series of passes."""
+
+
+class Split(Protocol):
+    @property
+    def size(self) -> int | None:
+        """None for a stream."""
+
+    def reader(self, seed: int, position: int) -> Reader:
+        """Shuffled passes, starting after `position` examples."""
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """One pass, in order."""
+
+    def fingerprint(self) -> str:
+        """Changes when the data does, as far as that can be told cheaply."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Split
+    val: Split | None
+    test: Split | None
+    spec: DataSpec
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """The parts of the training examples to hold out, where a data set has none of its own.
+
+    The choice depends on `split_seed` alone, so runs with other seeds share their held-out data.
+    """
+
+    val_fraction: float = 0.1
+    test_fraction: float = 0.1
+    split_seed: int = 0
+
+    def deal(self, labels: Ids, has_val: bool, has_test: bool) -> tuple[Ids, Ids, Ids]:
+        """Disjoint training, validation and test ids, with each class in proportion."""
+        val, test = (
+            0 if given or not fraction else max(1, round(fraction * len(labels)))
+            for given, fraction in ((has_val, self.val_fraction), (has_test, self.test_fraction))
+        )
+        if len(labels) - val - test < 2:
+            raise InputError(
+                f"the data has {len(labels)} examples, which leaves fewer than 2 to train on; add "
+                "some, or lower data.val_fraction and data.test_fraction"
+            )
+        shuffled = np.random.default_rng(self.split_seed).permutation(len(labels))
+        by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        counts = np.unique(labels, return_counts=True)[1]
+        rank = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
+        # Each class's last example sorts last, so it always trains.
+        order = by_class[np.argsort((rank + 1) / np.repeat(counts, counts), kind="stable")]
+        return (
+            np.sort(order[test + val :]),
+            np.sort(order[test : test + val]),
+            np.sort(order[:test]),
+        )
+
+
+class Order:
+    """The endless series of example ids: one shuffled pass after another."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._seed = size, seed
+        self._pass_number, self._pass = -1, np.empty(0, np.int64)
+
+    def ids(self, position: int, count: int) -> Ids:
+        number, offset = divmod(position, self._size)
+        if number != self._pass_number:
+            generator = np.random.default_rng((self._seed, number))
+            self._pass_number, self._pass = number, generator.permutation(self._size)
+        ids = self._pass[offset : offset + count]
+        if len(ids) == count:
+            return ids
+        return np.concatenate([ids, self.ids(position + len(ids), count - len(ids))])

@@ -1,0 +1,182 @@
+"""Data that is read as it is needed, by workers or not.
+
+Workers load chunks of a fixed size, and the main process regroups them. A new batch size therefore
+holds for the very next step, however far ahead the workers have read.
+"""
+
+import itertools
+import random
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from noisebatch.data.splits import Ids, Order
+from noisebatch.errors import InputError
+from noisebatch.noise.layout import Groups, map_tensors, tensors_in
+from noisebatch.noise.sandbox import random_streams_restored
+from noisebatch.objective import Batch
+
+CHUNK = 64
+
+
+@contextmanager
+def seeded(*key: int) -> Iterator[None]:
+    """Give the data set's random transforms a stream that depends only on the key."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    with random_streams_restored():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def collate(examples: list[Any], ids: Tensor) -> Batch:
+    if not all(isinstance(example, tuple | list) and len(example) == 2 for example in examples):
+        raise InputError("data._target_: each example must be a pair (input, target)")
+    try:
+        inputs, targets = default_collate(examples)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"data._target_: examples cannot be stacked in a batch: {error}"
+        ) from error
+    return Batch(inputs, targets, ids)
+
+
+def concatenate(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*map(tensors_in, batches), strict=True)
+    joined: Batch = map_tensors(lambda _: torch.cat(next(columns)), batches[0])
+    return joined
+
+
+class Regrouper:
+    """Cuts a series of chunks into batches of any size."""
+
+    def __init__(self, chunks: Iterable[Batch], skip: int) -> None:
+        self._chunks, self._skip = iter(chunks), skip
+        self._held: list[Batch] = []
+
+    def take(self, count: int) -> Batch:
+        start, self._skip = self._skip, 0
+        while sum(chunk.size for chunk in self._held) < start + count:
+            self._held.append(next(self._chunks))
+        held = concatenate(self._held)
+        self._held = [held.rows(slice(start + count, None))] if held.size > start + count else []
+        return held.rows(slice(start, start + count))
+
+
+def _leave_signals_to_the_parent(_: int) -> None:
+    # A terminal or a scheduler signals the whole process group, and the step must still finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _unchanged(chunk: Any) -> Any:
+    return chunk
+
+
+def _load(chunks: Dataset[Batch], keys: Iterable[Any] | None, workers: int) -> Iterator[Batch]:
+    yield from DataLoader(
+        chunks,
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        prefetch_factor=4 if workers else None,
+        worker_init_fn=_leave_signals_to_the_parent,
+        generator=torch.Generator(),  # or starting the loader would draw from the global stream
+    )
+
+
+class StreamedSplit(Dataset[Batch]):
+    """The examples `members` of a data set that can be indexed."""
+
+    def __init__(self, dataset: Any, members: Ids, workers: int, description: str = "") -> None:
+        self.dataset, self.members, self.workers = dataset, members, workers
+        self.description = description
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, key: tuple[tuple[int, ...], Ids]) -> Batch:
+        seed, ids = key
+        with seeded(*seed):
+            examples = [self.dataset[row] for row in self.members[ids].tolist()]
+        return collate(examples, torch.from_numpy(ids))
+
+    def reader(self, seed: int, position: int) -> Regrouper:
+        order, (first, skip) = Order(self.size, seed), divmod(position, CHUNK)
+        keys = (((seed, n), order.ids(n * CHUNK, CHUNK)) for n in itertools.count(first))
+        return Regrouper(_load(self, keys, self.workers), skip)
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        keys = (((r.start,), np.arange(r.start, r.stop)) for r in Groups(self.size, size))
+        return _load(self, keys, self.workers if self.size > 4 * size else 0)
+
+    def fingerprint(self) -> str:
+        return f"{self.size} examples{self.description}"
+
+
+class IterableSplit:
+    """An IterableDataset, less its first `held_out` examples. It keeps its own order."""
+
+    size = None
+
+    def __init__(self, dataset: Iterable[Any], held_out: int, workers: int) -> None:
+        self.dataset, self.held_out = dataset, held_out
+        # Several workers would each read the whole stream, unless it shards itself.
+        self.workers = min(workers, 1)
+
+    def one_pass(self, *key: int, chunk: int = CHUNK, skip: int = 0) -> Iterator[Batch]:
+        with seeded(*key):
+            examples = iter(self.dataset)
+            next(itertools.islice(examples, skip, skip), None)
+        for start in itertools.count(0, chunk):
+            with seeded(*key, start + 1):
+                taken = list(itertools.islice(examples, chunk))
+            if not taken:
+                return
+            yield collate(taken, torch.arange(start, start + len(taken)))
+
+    def leading(self, count: int) -> Batch:
+        """The first examples, as every pass of a split with `held_out` examples begins."""
+        with seeded(0):
+            examples = list(itertools.islice(self.dataset, count))
+        if not examples:
+            raise InputError("data._target_: the stream is empty")
+        return collate(examples, torch.arange(len(examples)))
+
+    def reader(self, seed: int, position: int) -> Regrouper:
+        return Regrouper(_load(_Passes(self, seed, position), None, self.workers), skip=0)
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return self.one_pass(0, chunk=size, skip=self.held_out)
+
+    def fingerprint(self) -> str:
+        return "a stream"
+
+
+class _Passes(IterableDataset[Batch]):
+    def __init__(self, split: IterableSplit, seed: int, position: int) -> None:
+        self.split, self.seed, self.position = split, seed, position
+
+    def __iter__(self) -> Iterator[Batch]:
+        behind, held_out = self.position, self.split.held_out  # a stream resumes by rereading
+        for number in itertools.count():
+            # With one key for all passes, the same examples lead each time and stay held out.
+            key, empty = (0,) if held_out else (self.seed, number), True
+            for chunk in self.split.one_pass(*key, skip=held_out):
+                empty = False
+                if behind < chunk.size:
+                    yield chunk.rows(slice(behind, None))
+                behind = max(behind - chunk.size, 0)
+            if empty:
+                raise InputError("data._target_: the stream gave no example to train on")

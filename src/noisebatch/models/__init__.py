@@ -1,0 +1,1 @@
+"""Networks whose sizes follow the data."""

@@ -1,0 +1,1 @@
+"""Gradients in, a noise reading out."""

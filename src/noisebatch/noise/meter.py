@@ -1,0 +1,293 @@
+"""The meter: watches the passes that make up one step, then gives their reading."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from noisebatch.errors import InputError
+from noisebatch.noise.calibration import Calibration
+from noisebatch.noise.layout import BatchLayout, Groups, tensors_in
+from noisebatch.noise.loss_weights import WeightedMean
+from noisebatch.noise.one_pass import OnePass
+from noisebatch.noise.probe import LOSS, Plan, make_plan
+from noisebatch.noise.reading import Reading
+from noisebatch.noise.replay import replay
+from noisebatch.noise.rules.normalization import uses_batch_statistics
+from noisebatch.noise.sandbox import Losses
+from noisebatch.noise.tally import Tally, reading_from_sums, squared_norm, widen
+
+log = logging.getLogger("noisebatch")
+
+ENGINES = ("auto", "one_pass", "loop")
+
+
+@dataclass
+class _Pass:
+    """The batch that is being watched."""
+
+    model: nn.Module
+    batch: Any
+    losses: Losses
+    plan: Plan
+    groups: Groups
+    listener: OnePass
+    scale: Tensor | float
+    given_weights: Tensor | None
+    seen_weights: Tensor | None = None
+
+
+class NoiseMeter:
+    """Measures the noise in whatever gradient its caller computes.
+
+    For each batch, or chunk of one: `start`, compute the loss, `see_loss`, backpropagate,
+    `finish`. Then `read`, while `.grad` holds the sum of those passes and nothing else.
+
+    Args:
+        micro_batch: examples in a micro-batch; 1 gives per-example statistics.
+        engine: `one_pass` takes shares from the backward pass and replays the loss only for
+            parameters that have no rule; `loop` replays it for all; `auto` takes the fastest.
+        per_layer: also give each layer's reading.
+        halve: measure a batch that is too small for two micro-batches in halves.
+    """
+
+    def __init__(
+        self,
+        micro_batch: int = 16,
+        engine: str = "auto",
+        per_layer: bool = False,
+        halve: bool = True,
+    ) -> None:
+        if not isinstance(micro_batch, int) or micro_batch < 1:
+            raise InputError(f"micro_batch must be a whole number of at least 1, not {micro_batch}")
+        if engine not in ENGINES:
+            raise InputError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
+        self.micro_batch, self.engine = micro_batch, engine
+        self.per_layer, self.halve = per_layer, halve
+        self.calibration = Calibration()
+        self.replayed: set[str] = set()  # the parameters that one pass could not measure
+        self.plan: Plan | None = None
+        self._plan_for: list[int] = []
+        self._passes = self._replan_at = 0
+        self._plan_is_stale = False
+        self._pass: _Pass | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the step in progress, and leave the model as it was."""
+        if self._pass is not None:
+            self._pass.listener.close()
+        self._pass = None
+        self._tally: Tally | None = None
+        self._names: list[str] = []
+        self._parameters: list[Tensor] = []
+        self._sum_squares: Tensor | None = None
+        self._calibrating = False
+
+    def start(
+        self,
+        model: nn.Module,
+        batch: Any,
+        losses: Losses,
+        *,
+        alone: bool = True,
+        several_losses: bool = False,
+        example_weights: Tensor | None = None,
+        batch_axis: int | None = None,
+        scale: Tensor | float = 1.0,
+    ) -> None:
+        """Begin to watch one pass.
+
+        Args:
+            losses: computes the same losses again, for probes and replays.
+            alone: this pass is the whole step.
+            example_weights: each example's weight in the loss, if the loss does not show them.
+            batch_axis: the batch's example axis, if it is known.
+            scale: the loss scale, which `losses` includes.
+        """
+        if self._tally is None:
+            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+            if not trained:
+                raise InputError("the model has no parameter that requires a gradient")
+            self._names, self._parameters = list(trained), list(trained.values())
+        plan = self.plan_for(model, batch, losses, batch_axis)
+        examples = plan.batch.count(batch)
+        coupled = any(map(uses_batch_statistics, model.modules()))
+        groups = Groups(examples, self.group_size(examples, alone, coupled))
+        self._calibrating = coupled and len(groups) > 1
+        if self._calibrating:
+            self.calibration.compare(model, self._parameters, losses, batch, examples, scale)
+        given = None
+        if example_weights is not None:
+            if example_weights.shape != (examples,):
+                shape = tuple(example_weights.shape)
+                raise InputError(f"weights must have shape ({examples},), one each; got {shape}")
+            given = groups.stack(widen(example_weights)[:, None]).sum(1)
+        layouts = plan.rows if plan.tappable and self.engine != "loop" else None
+        listener = OnePass(model, self._parameters, groups, layouts, several_losses)
+        self._pass = _Pass(model, batch, losses, plan, groups, listener, scale, given)
+
+    def see_loss(self, loss: Tensor) -> None:
+        """Call with the loss, just before it is backpropagated."""
+        assert self._pass is not None
+        watched = self._pass
+        watched.listener.listening = True
+        if watched.given_weights is None and (mean := WeightedMean.inside(loss)):
+            rows, groups = mean.row_weights(), watched.groups
+            layout = watched.plan.rows.get((LOSS, rows.ndim))
+            if len(groups) == 1:
+                watched.seen_weights = rows.sum()[None]
+            elif layout is not None and layout.fits(rows.shape, groups.examples):
+                by_example = layout.arrange(rows, rows.ndim, groups.examples)
+                watched.seen_weights = groups.stack(by_example).sum(1)
+
+    def finish(self, weight: Tensor | float = 1.0) -> None:
+        """End a pass that backpropagated `weight` times its mean loss."""
+        assert self._pass is not None
+        watched, self._pass = self._pass, None
+        listener, groups = watched.listener, watched.groups
+        listener.close()
+        self._plan_is_stale |= listener.met_new_layer
+        zeros = widen(self._parameters[0].new_zeros(len(groups)))
+        weights = watched.given_weights if watched.seen_weights is None else watched.seen_weights
+        if weights is None:
+            weights = groups.stack(zeros.new_ones(groups.examples, 1)).sum(1)
+        weights = weights.to(zeros)
+        weights = torch.nan_to_num(weights / weights.sum()) * weight
+        squares = torch.stack([listener.squares.get(p, zeros).to(zeros) for p in self._parameters])
+        tally = Tally.of(squares, weights, groups.examples)
+        if listener.missed:
+            self._replay_missed(watched, tally)
+        tally.squares.div_(watched.scale**2)
+        self._tally = tally if self._tally is None else self._tally + tally
+
+    def normalize(self) -> None:
+        """Call after dividing `.grad` by the passes' total weight."""
+        assert self._tally is not None
+        self._tally = self._tally.normalized()
+
+    def settle(self, scale: Tensor | float = 1.0) -> None:
+        """Call before adding a term that is common to all micro-batches, such as a penalty."""
+        self._sum_squares = self._gradient_squares() / scale**2
+
+    def read(self, scale: Tensor | float = 1.0, population: int | None = None) -> Reading | None:
+        """End the step. This is the one place that waits for a GPU.
+
+        Args:
+            scale: the loss scale that `.grad` still carries.
+            population: the data set's size, if batches are drawn from it without replacement.
+        """
+        if (tally := self._tally) is None:
+            return None
+        final = self._gradient_squares() / scale**2
+        settled = final if self._sum_squares is None else self._sum_squares
+        counts = torch.stack([tally.weight, tally.micro_batches.to(final)])
+        pending = [counts, tally.squares, settled, final / tally.weight**2]
+        values = torch.cat([*pending, self.calibration.pending(final)]).cpu().double()
+        weight, micro_batches = values[:2].tolist()
+        sums = values[2:-1].view(3, -1)
+
+        def reading(slots: slice | list[int], calibration: float) -> Reading:
+            squares, sum_square, mean_square = sums[:, slots].sum(1).tolist()
+            return reading_from_sums(
+                squares=squares,
+                sum_square=sum_square,
+                weight=weight,
+                mean_square=mean_square,
+                micro_batches=round(micro_batches),
+                examples=tally.examples,
+                population=population,
+                calibration=calibration,
+            )
+
+        ratio = 1.0
+        if self._calibrating:
+            uncorrected = reading(slice(None), ratio).example_variance
+            self.calibration.observe(
+                uncorrected, values[-1].item(), self._parameters, tally.examples, weight * scale
+            )
+            ratio = self.calibration.ratio
+        result = reading(slice(None), ratio)
+        if self.per_layer:
+            layers = _slots_by_layer(self._names).items()
+            result = replace(result, layers={name: reading(slots, ratio) for name, slots in layers})
+        self.reset()
+        return result
+
+    def plan_for(
+        self, model: nn.Module, batch: Any, losses: Losses, batch_axis: int | None = None
+    ) -> Plan:
+        """Probe the model once, and again if its batches change form or a new layer runs."""
+        self._passes += 1
+        tensors = tensors_in(batch)
+        form = [tensor.ndim for tensor in tensors]
+        replan = self._plan_is_stale and self._passes >= self._replan_at
+        if self.plan is not None and form == self._plan_for and not replan:
+            return self.plan
+        if batch_axis is None:
+            layouts = BatchLayout.candidates(batch)
+        else:
+            layouts = [BatchLayout(tuple(min(batch_axis, n - 1) if n else None for n in form))]
+        if layouts[0].count(batch) < 2:  # nothing to split, and nothing to learn from
+            return Plan(layouts[0], {})
+        self.plan, self._plan_for = make_plan(model, losses, batch, layouts), form
+        self._plan_is_stale, self._replan_at = False, 2 * self._passes
+        return self.plan
+
+    def group_size(self, examples: int, alone: bool, coupled: bool) -> int:
+        if not alone:
+            # Separate passes are independent even under BatchNorm, so they need no calibration.
+            return examples if coupled else min(self.micro_batch, examples)
+        if self.halve and examples < 2 * self.micro_batch:
+            return min(self.micro_batch, -(-examples // 2))
+        return min(self.micro_batch, examples)
+
+    def _replay_missed(self, watched: _Pass, tally: Tally) -> None:
+        listener = watched.listener
+        slots = [slot for slot, p in enumerate(self._parameters) if p in listener.missed]
+        missed = [self._parameters[slot] for slot in slots]
+        self._announce(self._names[slot] for slot in slots)
+        variances, mean_squares = replay(
+            watched.model,
+            missed,
+            watched.losses,
+            watched.batch,
+            watched.plan.batch,
+            watched.groups,
+            watched.given_weights,
+        )
+        weight = tally.weight
+        for slot, parameter, variance, mean_square in zip(
+            slots, missed, variances, mean_squares, strict=True
+        ):
+            # The spread within the pass comes from the replay, its mean from the real gradient.
+            if parameter in listener.missed_squares:
+                mean_square = listener.missed_squares[parameter] / weight**2
+            tally.squares[slot] = torch.where(weight > 0, weight * (variance + mean_square), 0)
+
+    def _announce(self, names: Iterable[str]) -> None:
+        new = [name for name in names if name not in self.replayed]
+        self.replayed.update(new)
+        if new and self.engine != "loop":
+            log.warning(
+                "noisebatch measures these parameters by running the loss again on each "
+                "micro-batch, which is slower (every=n measures less often): %s",
+                ", ".join(new),
+            )
+
+    def _gradient_squares(self) -> Tensor:
+        zero = widen(self._parameters[0].new_zeros(()))
+        with torch.autocast(zero.device.type, enabled=False):
+            squares = [zero if p.grad is None else squared_norm(p.grad) for p in self._parameters]
+        return torch.stack([square.to(zero) for square in squares])
+
+
+def _slots_by_layer(names: Sequence[str]) -> dict[str, list[int]]:
+    slots = defaultdict(list)
+    for slot, name in enumerate(names):
+        slots[name.rpartition(".")[0] or name].append(slot)
+    return slots

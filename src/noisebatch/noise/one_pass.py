@@ -1,0 +1,117 @@
+"""The one-pass engine: every micro-batch's squared share, out of the ordinary backward pass."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from noisebatch.noise.layout import Groups, RowLayout
+from noisebatch.noise.rules import LayerCall
+from noisebatch.noise.shares import Shares, Stacked, squares_of_sum
+from noisebatch.noise.tally import squared_norm
+from noisebatch.noise.taps import Tap, TapKey, tapped
+
+_ANY_ROWS = RowLayout(0, "outer")
+
+
+class OnePass:
+    """Listens to the forward and backward passes over one batch.
+
+    Each parameter's gradient is checked to have come from taps alone. A parameter that fails the
+    check lands in `missed`, to be measured by replay. With one micro-batch no tap is needed.
+
+    Args:
+        layouts: where each layer's examples lie, or None to tap nothing.
+        several_losses: more than one backward pass will add to the same shares.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Sequence[Tensor],
+        groups: Groups,
+        layouts: Mapping[TapKey, RowLayout | None] | None,
+        several_losses: bool,
+    ) -> None:
+        self.listening = False  # gradients that the loss takes for its own use do not count
+        self.squares: dict[Tensor, Tensor] = {}
+        self.missed: set[Tensor] = set()
+        self.met_new_layer = False
+        # ‖gradient‖² of the missed parameters, where a single backward call gave all of it.
+        self.missed_squares: dict[Tensor, Tensor] = {}
+        self._groups, self._layouts, self._several_losses = groups, layouts or {}, several_losses
+        self._shares: defaultdict[Tensor, list[Shares]] = defaultdict(list)
+        self._stand_ins: dict[Tensor, Tensor] = {}
+        self._from_taps: dict[Tensor, Tensor] = {}
+        self._seen: set[Tensor] = set()
+        self._undo = ExitStack()
+        for parameter in parameters:
+            self._undo.callback(parameter.register_hook(partial(self._arrive, parameter)).remove)
+        if layouts is not None and len(groups) > 1:
+            self._undo.enter_context(tapped(model, self))
+
+    def close(self) -> None:
+        self._undo.close()
+        self._stand_ins.clear()
+        for parameter in list(self._shares):
+            self._square(parameter)
+
+    def stand_in(self, parameter: Tensor) -> Tensor:
+        if parameter not in self._stand_ins:
+            alias = self._stand_ins[parameter] = parameter.view_as(parameter)
+            alias.register_hook(partial(self._from_taps.__setitem__, parameter))
+        return self._stand_ins[parameter]
+
+    def gradients(self, tap: Tap, inputs: Tensor, output_grads: Tensor) -> list[Tensor]:
+        groups, row_dims = self._groups, len(tap.row_shape)
+        layout = self._layouts.get(tap.key)
+        if layout is None or not layout.fits(tap.row_shape, groups.examples):
+            # The gradient is still needed, so treat all rows as one example.
+            self.met_new_layer |= tap.key not in self._layouts
+            self.missed.update(tap.parameters.values())
+            groups, layout, row_dims = Groups(1, 1), _ANY_ROWS, row_dims + 1
+            inputs, output_grads = inputs[None], output_grads[None]
+        call = LayerCall(
+            tap.layer,
+            layout.arrange(inputs, row_dims, groups.examples),
+            layout.arrange(output_grads, row_dims, groups.examples),
+            groups,
+            tap.feeds_batch_norm,
+        )
+        gradients = []
+        for slot, parameter in tap.parameters.items():
+            shares = tap.rule.weight(call) if slot == "weight" else tap.rule.bias(call)
+            gradients.append(shares.total().to(parameter.dtype))
+            if self.listening:
+                self._shares[parameter].append(shares)
+        return gradients
+
+    def _arrive(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        """Autograd has summed all that this backward call gives to the parameter."""
+        from_taps = self._from_taps.pop(parameter, None)
+        if gradient is None or not self.listening:
+            return
+        if len(self._groups) == 1:
+            self._shares[parameter].append(Stacked(gradient.to_dense()[None]))
+        elif from_taps is None or gradient.is_sparse or from_taps.data_ptr() != gradient.data_ptr():
+            self.missed.add(parameter)
+        if self._several_losses:
+            return
+        if parameter in self._seen:  # reentrant checkpointing runs backward calls of its own
+            self.missed.add(parameter)
+            self.missed_squares.pop(parameter, None)
+        elif parameter in self.missed:
+            self.missed_squares[parameter] = squared_norm(gradient)
+        self._seen.add(parameter)
+        self._square(parameter)
+
+    def _square(self, parameter: Tensor) -> None:
+        parts = self._shares.pop(parameter, None)
+        if parts and parameter not in self.missed:
+            with torch.no_grad():
+                self.squares[parameter] = squares_of_sum(
+                    parts, len(self._groups), parameter.numel()
+                )

@@ -1,0 +1,71 @@
+"""What a rule is, and how a layer finds its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from noisebatch.noise.layout import Groups
+from noisebatch.noise.shares import Shares, Stacked
+from noisebatch.noise.tally import widen
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """One call of a layer. Both tensors are shaped (examples, rows of each, *features)."""
+
+    layer: Any
+    inputs: Tensor
+    output_grads: Tensor
+    groups: Groups
+    feeds_batch_norm: bool = False
+
+
+class Rule(ABC):
+    def supports(self, layer: Any) -> bool:
+        return True
+
+    @abstractmethod
+    def row_dims(self, layer: Any, output: Tensor) -> int:
+        """How many leading dimensions the layer treats as independent rows."""
+
+    @abstractmethod
+    def weight(self, call: LayerCall) -> Shares: ...
+
+    def bias(self, call: LayerCall) -> Shares:
+        return Stacked(call.groups.stack(widen(call.output_grads)).sum(1))
+
+
+def channel_sums(values: Tensor, groups: Groups) -> Tensor:
+    """(examples, rows, channels, *space) → (micro-batches, channels)."""
+    per_example = widen(values).sum((1, *range(3, values.ndim)))
+    return groups.stack(per_example[:, None]).sum(1)
+
+
+# Keyed by the `forward` function, so a subclass keeps its rule only if it computes the same thing.
+_RULES: dict[str, Rule] = {}
+
+
+def _forward_name(layer_type: type[nn.Module]) -> str:
+    forward = layer_type.forward
+    return f"{forward.__module__}.{getattr(forward, '__qualname__', '')}"
+
+
+def register(*layer_types: type[nn.Module] | str) -> Callable[[type[Rule]], type[Rule]]:
+    """Give layer types a rule. A dotted name stands for a type that need not be installed."""
+
+    def add(rule: type[Rule]) -> type[Rule]:
+        for kind in layer_types:
+            _RULES[f"{kind}.forward" if isinstance(kind, str) else _forward_name(kind)] = rule()
+        return rule
+
+    return add
+
+
+def rule_for(layer: nn.Module) -> Rule | None:
+    rule = _RULES.get(_forward_name(type(layer)))
+    if rule is None or "forward" in vars(layer) or "weight" not in layer._parameters:
+        return None
+    return rule if rule.supports(layer) else None

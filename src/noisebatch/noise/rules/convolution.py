@@ -1,0 +1,81 @@
+"""Convolutions: the ordinary weight gradient, taken one micro-batch at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
+from noisebatch.noise.shares import Shares, Stacked, formed
+
+# Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
+SMALL_CALL = 1 << 19
+
+
+@register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
+class ConvolutionRule(Rule):
+    def supports(self, layer: Any) -> bool:
+        return bool(type(layer)._conv_forward.__module__ == nn.Conv2d.__module__)
+
+    def row_dims(self, layer: Any, output: Tensor) -> int:
+        return output.ndim - len(layer.kernel_size) - 1
+
+    def weight(self, call: LayerCall) -> Shares:
+        layer, groups, grads = call.layer, call.groups, call.output_grads
+        inputs, padding = _padded(layer, call.inputs.to(grads.dtype))
+        weight = layer.weight.detach().to(grads.dtype)
+        micro_batches = list(groups)
+
+        def weight_grad(inputs: Tensor, grads: Tensor, weight: Tensor, copies: int) -> Tensor:
+            result: Tensor = torch.ops.aten.convolution_backward.default(
+                grads, inputs, weight, None, layer.stride, padding, layer.dilation,
+                False, layer.output_padding, layer.groups * copies, (False, True, False),
+            )[1]  # fmt: skip
+            return result
+
+        def one_by_one(block: slice) -> Tensor:
+            parts = [
+                weight_grad(inputs[rows].flatten(0, 1), grads[rows].flatten(0, 1), weight, 1)
+                for rows in micro_batches[block]
+            ]
+            # Stacked in the weight's memory order, so that nothing is transposed.
+            order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+            stacked = torch.stack([part.permute(order) for part in parts])
+            return stacked.movedim(tuple(range(1, stacked.ndim)), tuple(i + 1 for i in order))
+
+        def as_groups(block: slice) -> Tensor:
+            """One grouped convolution, with each micro-batch as a group of channels."""
+            copies = block.stop - block.start
+            wide = [groups.stack(t)[block].transpose(0, 1).flatten(1, 2) for t in (inputs, grads)]
+            shape = (copies * len(weight), *weight.shape[1:])
+            return weight_grad(*wide, weight.new_empty(shape), copies).unflatten(0, (copies, -1))
+
+        products = groups.size * grads[0].numel() * weight[0].numel()
+        block = one_by_one if grads.is_cpu and products >= SMALL_CALL else as_groups
+        if not call.feeds_batch_norm:
+            return formed(block, len(groups), weight.numel())
+        sums, means = channel_sums(grads, groups), _input_means(call)
+        # BatchNorm removes the inputs' mean. The sums add up to zero, so the total is unchanged.
+        sums = (sums - sums.mean(0)).view(*sums.shape, *[1] * (weight.ndim - 1))
+        return formed(lambda i: block(i) - sums[i] * means, len(groups), weight.numel())
+
+    def bias(self, call: LayerCall) -> Shares:
+        return Stacked(channel_sums(call.output_grads, call.groups))
+
+
+def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The inputs and the zero padding that the convolution proper sees."""
+    if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
+        return inputs, layer.padding
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    padded = functional.pad(inputs.flatten(0, 1), layer._reversed_padding_repeated_twice, mode)
+    return padded.unflatten(0, inputs.shape[:2]), (0,) * len(layer.kernel_size)
+
+
+def _input_means(call: LayerCall) -> Tensor:
+    """Each input channel's mean, shaped to broadcast over the weight."""
+    layer, inputs = call.layer, call.inputs
+    means = channel_sums(inputs, call.groups).sum(0) * (layer.in_channels / inputs.numel())
+    means = means.view(layer.groups, -1).repeat_interleave(layer.out_channels // layer.groups, 0)
+    return means.view(*means.shape, *[1] * len(layer.kernel_size))

@@ -1,0 +1,69 @@
+"""Normalization layers: the weight's share is Σ (output gradient ∘ normalized input)."""
+
+from abc import abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
+from noisebatch.noise.shares import Shares, Stacked
+from noisebatch.noise.tally import widen
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
+        layer.training or layer.running_mean is None
+    )
+
+
+@register(nn.LayerNorm)
+class LayerNormRule(Rule):
+    def row_dims(self, layer: Any, output: Tensor) -> int:
+        return output.ndim - len(layer.normalized_shape)
+
+    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
+        return functional.layer_norm(widen(inputs), layer.normalized_shape, eps=layer.eps)
+
+    def weight(self, call: LayerCall) -> Shares:
+        products = self.normalize(call.layer, call.inputs).mul_(call.output_grads)
+        return Stacked(call.groups.stack(products).sum(1))
+
+
+@register(nn.RMSNorm)
+class RMSNormRule(LayerNormRule):
+    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
+        return widen(functional.rms_norm(inputs, layer.normalized_shape, eps=layer.eps))
+
+
+class ChannelNormRule(Rule):
+    """Layers with one weight and one bias for each channel."""
+
+    def row_dims(self, layer: Any, output: Tensor) -> int:
+        return 1
+
+    @abstractmethod
+    def normalize(self, layer: Any, inputs: Tensor) -> Tensor: ...
+
+    def weight(self, call: LayerCall) -> Shares:
+        normalized = self.normalize(call.layer, widen(call.inputs).flatten(0, 1))
+        products = normalized.unflatten(0, call.inputs.shape[:2]).mul_(call.output_grads)
+        return Stacked(channel_sums(products, call.groups))
+
+    def bias(self, call: LayerCall) -> Shares:
+        return Stacked(channel_sums(call.output_grads, call.groups))
+
+
+@register(nn.GroupNorm)
+class GroupNormRule(ChannelNormRule):
+    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
+        return functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+
+
+@register(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+class BatchNormRule(ChannelNormRule):
+    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
+        if uses_batch_statistics(layer):
+            return functional.batch_norm(inputs, None, None, training=True, eps=layer.eps)
+        mean, variance = widen(layer.running_mean), widen(layer.running_var)
+        return functional.batch_norm(inputs, mean, variance, eps=layer.eps)

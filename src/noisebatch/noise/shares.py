@@ -1,0 +1,132 @@
+"""Each micro-batch's share of one parameter's gradient, in forms that are cheap to square.
+
+Imagine one copy of the weights for each micro-batch. A share is the gradient of its copy, so the
+shares sum to the batch's gradient.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from noisebatch.noise.tally import squared_norm, widen
+
+# Shares are formed this many numbers at a time, so memory never holds micro-batches × parameters.
+BLOCK_ELEMENTS = 1 << 21
+
+
+class Shares(Protocol):
+    def block(self, groups: slice) -> Tensor:
+        """The shares of some micro-batches, stacked."""
+
+    def total(self) -> Tensor:
+        """The sum of all shares: the gradient."""
+
+    def squares(self) -> Tensor:
+        """Each share's squared norm."""
+
+
+def _blocks(count: int, elements: int) -> Iterator[slice]:
+    step = max(1, BLOCK_ELEMENTS // max(elements, 1))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _row_squares(block: Tensor) -> Tensor:
+    if len(block) == 1:
+        return squared_norm(block)[None]
+    return widen(block).square().sum(tuple(range(1, block.ndim))) if block.ndim > 1 else block**2
+
+
+class Stacked:
+    """Shares that are small enough to hold whole."""
+
+    def __init__(self, stacked: Tensor) -> None:
+        self.stacked = stacked
+
+    def block(self, groups: slice) -> Tensor:
+        return self.stacked[groups]
+
+    def total(self) -> Tensor:
+        return self.stacked.sum(0)
+
+    def squares(self) -> Tensor:
+        return _row_squares(self.stacked)
+
+
+class Blockwise:
+    """Shares that are formed a block at a time. One sweep gives the total and the squares."""
+
+    def __init__(self, block: Callable[[slice], Tensor], count: int, elements: int) -> None:
+        self.block = block
+        self._slices = list(_blocks(count, elements))
+
+    @cached_property
+    def _sweep(self) -> tuple[Tensor, Tensor]:
+        total, squares = None, []
+        for groups in self._slices:
+            block = widen(self.block(groups))
+            total = block.sum(0) if total is None else total.add_(block.sum(0))
+            squares.append(_row_squares(block))
+        assert total is not None
+        return total, torch.cat(squares)
+
+    def total(self) -> Tensor:
+        return self._sweep[0]
+
+    def squares(self) -> Tensor:
+        return self._sweep[1]
+
+
+def formed(block: Callable[[slice], Tensor], count: int, elements: int) -> Shares:
+    """`count` shares of `elements` numbers each, kept whole if they fit in one block."""
+    if count * elements <= BLOCK_ELEMENTS:
+        return Stacked(widen(block(slice(0, count))))
+    return Blockwise(block, count, elements)
+
+
+class Factored:
+    """Shares LᵀR, squared without being formed: ‖LᵀR‖² = Σ (LLᵀ) ∘ (RRᵀ)."""
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        self.left, self.right = left, right
+
+    def block(self, groups: slice) -> Tensor:
+        return self.left[groups].mT @ self.right[groups]
+
+    def total(self) -> Tensor:
+        return self.left.flatten(0, 1).T @ self.right.flatten(0, 1)
+
+    def squares(self) -> Tensor:
+        left, right = widen(self.left), widen(self.right)
+        return ((left @ left.mT) * (right @ right.mT)).sum((1, 2))
+
+
+def outer_products(left: Tensor, right: Tensor) -> Shares:
+    """Shares LᵀR from factors shaped (micro-batches, rows, width), in the cheaper form."""
+    shares = Factored(left, right)
+    count, rows, height = left.shape
+    width = right.shape[2]
+    # Writing, summing and squaring one number of a share costs about as much as 16 products.
+    if rows * rows * (height + width) <= 16 * height * width:
+        return shares
+    return formed(shares.block, count, height * width)
+
+
+def squares_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
+    """Squared norms where a parameter was used more than once: add first, then square."""
+    if len(parts) == 1:
+        return parts[0].squares()
+    factored = [part for part in parts if isinstance(part, Factored)]
+    if len(factored) == len(parts) and not factored[0].left.is_mps:
+        # The parts may nearly cancel, which float32 Gram matrices cannot resolve.
+        left = torch.cat([part.left for part in factored], 1)
+        right = torch.cat([part.right for part in factored], 1)
+        return outer_products(left.double(), right.double()).squares().to(widen(left).dtype)
+
+    def block(groups: slice) -> Tensor:
+        first, *others = (widen(part.block(groups)) for part in parts)
+        return sum(others, first)
+
+    return torch.cat([_row_squares(block(groups)) for groups in _blocks(count, elements)])

@@ -1,0 +1,1 @@
+"""Optimizers, usable in any PyTorch loop."""

@@ -1,0 +1,40 @@
+"""What a model must know about its data."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from noisebatch.errors import InputError
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The form of one example.
+
+    Attributes:
+        kind: `image` inputs are uint8 (channels, height, width), and are normalised with `mean`
+            and `std`, which are on a scale of 0 to 1. `tensor` inputs reach the model as they are.
+        input_shape: None if an input is not a single tensor.
+        classes: their names, or None for regression.
+    """
+
+    kind: Literal["image", "tensor"]
+    input_shape: list[int] | None
+    outputs: int
+    classes: list[str] | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+
+    def image_shape(self, model: str) -> tuple[int, int, int]:
+        if self.input_shape is None or len(self.input_shape) != 3:
+            raise InputError(
+                f"model={model} needs images shaped (channels, height, width), but the data's "
+                f"inputs have shape {self.input_shape}; try model=mlp or model=custom"
+            )
+        channels, height, width = self.input_shape
+        return channels, height, width
+
+    def features(self, model: str) -> int:
+        if self.input_shape is None:
+            raise InputError(f"model={model} needs one tensor of numbers as its input")
+        return math.prod(self.input_shape)

@@ -1,0 +1,43 @@
+"""Train with a noise-controlled batch size: `python -m noisebatch.train controller.C=100`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from noisebatch.config import schema
+from noisebatch.config.check import checked_settings
+from noisebatch.config.command_line import CONF, run_command
+from noisebatch.errors import InputError
+from noisebatch.run_folder import RunFolder
+
+schema.register()
+
+
+@hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+def main(config: DictConfig) -> float:
+    """Returns the final validation loss, for Hydra's sweepers to minimise."""
+    job = HydraConfig.get()
+    overrides = list(job.overrides.task)
+    try:
+        if config.resume is None:
+            folder, settings = RunFolder(Path(job.runtime.output_dir)), checked_settings(config)
+        else:
+            if others := [text for text in overrides if not text.startswith("resume=")]:
+                raise InputError(f"resume continues with the run's own settings; drop {others[0]}")
+            folder = RunFolder(Path(config.resume).expanduser().absolute())
+            settings = folder.read_config()
+
+        # Importing torch takes seconds, so it waits until the settings are known to be sound.
+        from noisebatch.training.run import train
+
+        return train(settings, folder, overrides, resume=config.resume is not None)
+    finally:
+        with suppress(OSError):  # Hydra makes the folder first; leave no empty one behind
+            Path(job.runtime.output_dir).rmdir()
+
+
+if __name__ == "__main__":
+    run_command(main)

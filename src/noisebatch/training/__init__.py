@@ -1,0 +1,1 @@
+"""The application: its LightningModule, run folders and resume."""

@@ -1,0 +1,55 @@
+"""How much a run may spend, and how much it has spent."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from noisebatch.errors import InputError
+
+
+@dataclass
+class Spent:
+    steps: int = 0
+    samples: int = 0
+    grad_evals: int = 0
+    seconds: float = 0.0
+
+    def half_a_step_on(self, batch_size: int) -> "Spent":
+        """Where a schedule is read, so that neither the first nor the last step has a rate of 0."""
+        half = batch_size / 2
+        more: dict[str, Any] = {
+            "steps": self.steps + 0.5,
+            "samples": self.samples + half,
+            "grad_evals": self.grad_evals + half,
+        }
+        return replace(self, **more)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits on the fields of `Spent`. The run ends at the first that it reaches."""
+
+    limits: dict[str, float]
+
+    @classmethod
+    def of(cls, settings: dict[str, float | None], population: int | None) -> "Budget":
+        limits = {unit: limit for unit, limit in settings.items() if limit is not None}
+        if epochs := limits.pop("epochs", None):
+            if population is None:
+                raise InputError("budget.epochs: a stream has no known length; use budget.samples")
+            samples = max(1, round(epochs * population))
+            limits["samples"] = min(samples, limits.get("samples", math.inf))
+        return cls(limits)
+
+    @property
+    def samples(self) -> int | None:
+        return int(self.limits["samples"]) if "samples" in self.limits else None
+
+    def share(self, spent: Spent) -> float:
+        amounts = vars(spent)
+        return float(min(1.0, max(amounts[unit] / limit for unit, limit in self.limits.items())))
+
+    def describe(self, spent: Spent) -> str:
+        amounts = asdict(spent)
+        unit = max(self.limits, key=lambda unit: amounts[unit] / self.limits[unit])
+        return f"{amounts[unit]:,.0f}/{self.limits[unit]:,.0f} {unit}"

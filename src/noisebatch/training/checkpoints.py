@@ -1,0 +1,101 @@
+"""Checkpoints that continue a run exactly, and stopping between steps when a signal asks."""
+
+import pickle
+import signal
+import threading
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from noisebatch.errors import Diverged, InputError
+from noisebatch.noise.sandbox import random_state, set_random_state
+from noisebatch.run_folder import FORMAT, atomic_write
+from noisebatch.training.recorder import Recorder
+
+BLOW_UP = 1000  # a loss this many times the first is on its way to NaN, and not worth keeping
+
+
+def save_tensors(content: Any, path: Path) -> None:
+    try:
+        with atomic_write(path) as file:
+            torch.save(content, file)
+    except (OSError, RuntimeError) as error:  # torch hides a full disk behind a RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise OSError(f"cannot write {path}: {cause}") from error
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, pickle.PickleError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is missing or damaged ({type(error).__name__})") from error
+    return content
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        save_tensors(checkpoint | {"format": FORMAT}, Path(path))
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:  # type: ignore[override]
+        checkpoint = load_tensors(Path(path))
+        if checkpoint["format"] > FORMAT:
+            raise InputError(f"{path} was written by a newer noisebatch; upgrade to resume it")
+        # The run is one endless epoch, and keeps its own counters.
+        return {key: value for key, value in checkpoint.items() if key != "loops"}
+
+
+class Checkpointer(Callback):
+    """Saves at the start, every so many steps, on SIGINT or SIGTERM, and at the end.
+
+    Attributes:
+        signal: the one that stopped the run, if any.
+    """
+
+    def __init__(self, recorder: Recorder, every_steps: int, on_save: Callable[[], None]) -> None:
+        self.recorder, self.every_steps, self.on_save = recorder, every_steps, on_save
+        self.signal: signal.Signals | None = None
+        self.saved_step: int | None = None
+        self._random_state: dict[str, Any] | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            # These replace Lightning's, which stop mid-step or exit with 0. It restores the
+            # original handlers when it is done.
+            signal.signal(signal.SIGINT, self._request_stop)
+            signal.signal(signal.SIGTERM, self._request_stop)
+        if self._random_state is None:
+            self._save(trainer)
+        else:
+            set_random_state(self._random_state)
+            self.saved_step = self.recorder.learner.spent.steps
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        recorder = self.recorder
+        trainer.should_stop |= self.signal is not None
+        healthy = recorder.row["loss"] <= BLOW_UP * max(abs(recorder.first_loss or 0), 1)
+        if trainer.should_stop or (healthy and recorder.row["step"] % self.every_steps == 0):
+            self._save(trainer)
+
+    def _request_stop(self, number: int, _: object) -> None:
+        if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait for the step
+            raise KeyboardInterrupt
+        self.signal = signal.Signals(number)
+
+    def _save(self, trainer: Trainer) -> None:
+        learner = self.recorder.learner
+        if not torch.stack([weight.isfinite().all() for weight in learner.parameters()]).all():
+            raise Diverged(f"the weights are not finite after step {learner.spent.steps}")
+        trainer.save_checkpoint(self.recorder.folder.checkpoint, weights_only=False)
+        self.saved_step = learner.spent.steps
+        self.on_save()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"random": random_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._random_state = state_dict["random"]

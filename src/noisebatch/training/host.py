@@ -1,0 +1,40 @@
+"""The process that a run trains in: its device, its threads and its libraries' chatter."""
+
+import ctypes
+import logging
+import platform
+import warnings
+
+import torch
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+from noisebatch.config.build import Settings
+from noisebatch.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare_host(device: Settings) -> None:
+    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+    if device["name"] in available and not available[device["name"]]():
+        raise InputError(f"device={device['name']}: PyTorch finds no such GPU here; use device=cpu")
+    if device["threads"] is not None:
+        torch.set_num_threads(device["threads"])
+    _quieten_libraries()
+    _keep_freed_memory()
+
+
+def _quieten_libraries() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", module=r"lightning\..*", category=FutureWarning)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, and then every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,98 @@
+"""A trial step before training: it finds what does not fit together, and chooses the chunk size."""
+
+import warnings
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from noisebatch.config.build import blaming
+from noisebatch.errors import InputError
+from noisebatch.noise.layout import map_tensors
+from noisebatch.noise.meter import NoiseMeter
+from noisebatch.noise.rules.normalization import uses_batch_statistics
+from noisebatch.noise.sandbox import sandbox
+from noisebatch.objective import Batch, Objective
+from noisebatch.training.learner import Learner
+
+TRIAL_EXAMPLES = 8
+CACHE_BYTES = 24 << 20  # a CPU is fastest when a chunk's activations stay about this small
+MEMORY_SHARE = 0.25  # the backward pass needs room of its own beside the activations
+
+
+class Rehearsal(Callback):
+    def __init__(self, meter: NoiseMeter, chunk_size: int | None) -> None:
+        self.meter, self.chunk_size = meter, chunk_size
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, Learner)
+        learner, data, objective = pl_module, pl_module.data, pl_module.objective
+        trial = NoiseMeter(2, self.meter.engine)
+        with (
+            blaming("the model, the loss and the metric do not fit the data"),
+            warnings.catch_warnings(),
+            trainer.precision_plugin.forward_context(),
+            sandbox(learner),
+        ):
+            warnings.filterwarnings("error", "Using a target size")
+            batch = next(data.whole(data.splits.train, TRIAL_EXAMPLES, objective.parameters[0]))
+            example_bytes = _activation_bytes(learner, batch) / batch.size
+            probe = Objective(learner.model, learner.task.loss)
+            probe.meter = trial
+            probe.backward(batch)
+        self.meter.replayed |= trial.replayed
+
+        coupled = any(map(uses_batch_statistics, learner.model.modules()))
+        data.smallest_batch = 2 if coupled else 1
+        coupled |= trial.plan is not None and trial.plan.mixes_examples
+        summed = getattr(learner.task.criterion, "reduction", None) == "sum"
+        free_to_chunk = learner.task.is_plain_mean and not coupled
+        micro_batch = self.meter.micro_batch
+        if self.chunk_size is not None:
+            if summed:
+                raise InputError("device.chunk_size needs a loss that is a mean, not a sum")
+            objective.chunk_size = self.chunk_size
+        elif not (coupled or summed):
+            fitting = MEMORY_SHARE * _memory(learner.device) / example_bytes
+            if free_to_chunk and learner.device.type == "cpu":
+                # Every chunk reads the weights again, so it must be large enough to be worth that.
+                weight_bytes = sum(parameter.nbytes for parameter in objective.parameters)
+                cached = max(CACHE_BYTES, 8 * weight_bytes) / example_bytes
+                fitting = min(fitting, max(cached, micro_batch))
+            objective.chunk_size = int(fitting // micro_batch * micro_batch or max(fitting, 1))
+        # Once a replay is needed, running the micro-batches once each beats running them twice.
+        needs_loop = self.meter.engine == "loop" or (self.meter.engine == "auto" and trial.replayed)
+        objective.chunk_by_micro_batch = bool(free_to_chunk and needs_loop)
+
+
+def _activation_bytes(learner: Learner, batch: Batch) -> int:
+    """Run the model, the loss and the metric, and count what the backward pass has to keep."""
+    storages: dict[int, int] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def unpack(tensor: Any) -> Any:
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, unpack):
+        outputs = learner.model(batch.inputs)
+        loss = learner.task.loss(outputs, batch.targets)
+    if not isinstance(loss, Tensor) or loss.ndim:
+        raise InputError("loss: it must return one number, the mean over the batch")
+    learner.task.observe(map_tensors(Tensor.detach, outputs), batch.targets)
+    if learner.task.score.compute().numel() != 1:
+        raise InputError("metric: it must give one number")
+    for parameter in learner.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return max(sum(storages.values()), 1)
+
+
+def _memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)

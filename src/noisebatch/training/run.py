@@ -1,0 +1,155 @@
+"""One run, from its settings to its closing summary."""
+
+import math
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+
+from filelock import FileLock, Timeout
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from noisebatch.callbacks.resize import BatchResizer
+from noisebatch.config.build import Settings, build
+from noisebatch.errors import Diverged, InputError, Stopped
+from noisebatch.noise.meter import NoiseMeter
+from noisebatch.run_folder import FORMAT, RunFolder, write_json
+from noisebatch.training.assembly import build_data, build_learner
+from noisebatch.training.checkpoints import AtomicCheckpointIO, Checkpointer, save_tensors
+from noisebatch.training.host import prepare_host
+from noisebatch.training.progress_bar import ProgressBar
+from noisebatch.training.recorder import Recorder
+from noisebatch.training.rehearsal import Rehearsal
+from noisebatch.training.summary import closing_lines, summarize
+
+_FULL_PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+def train(settings: Settings, folder: RunFolder, overrides: list[str], resume: bool) -> float:
+    """Train to the end of the budget. Returns the validation loss, or NaN if there is none."""
+    prepare_host(settings["device"])
+    with _claimed(folder, resume):
+        run = Run(settings, folder, None if resume else overrides)
+        run.fit()
+    print("\n".join(closing_lines(run.recorder)), flush=True)
+    return run.recorder.held_out.get("val_loss", math.nan)
+
+
+@contextmanager
+def _claimed(folder: RunFolder, resume: bool) -> Iterator[None]:
+    lock = FileLock(folder.path / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{folder.path} is in use by a run that is still going") from None
+    try:
+        if not resume and any(path.exists() for path in folder.files):
+            raise InputError(
+                f"{folder.path} already holds a run; continue it with {_resume_argument(folder)}, "
+                "or choose another hydra.run.dir"
+            )
+        yield
+    finally:
+        lock.release()
+        (folder.path / ".lock").unlink(missing_ok=True)
+
+
+def _resume_argument(folder: RunFolder) -> str:
+    """Quoted for Hydra and for the shell, where the path needs it."""
+    path = str(folder.path)
+    plain = path.isascii() and shlex.quote(path) == path and not set(path) & set("=,")
+    return f"resume={path}" if plain else shlex.quote(f'resume="{path}"')
+
+
+class Run(Callback):
+    """Wires the parts together. `overrides` is None for a run that is being resumed."""
+
+    def __init__(self, settings: Settings, folder: RunFolder, overrides: list[str] | None) -> None:
+        self.settings, self.folder, self.overrides = settings, folder, overrides
+        seed_everything(settings["data"]["split_seed"], verbose=False)
+        self.data = build_data(settings)
+        seed_everything(settings["seed"], verbose=False)
+        self.learner = build_learner(settings, self.data)
+        self.noise = self._resizer()
+        self.recorder = Recorder(self.learner, self.noise, folder, settings)
+        self.checkpointer = Checkpointer(
+            self.recorder,
+            settings["checkpoint"]["every_steps"],
+            # This is what stands after a `kill -9`.
+            on_save=lambda: self._write_summary("interrupted", "the run has not finished"),
+        )
+
+    def _resizer(self) -> BatchResizer:
+        noise, population = self.settings["noise"], self.data.population
+        controller = build(self.settings, "controller", micro_batch=noise["micro_batch"])
+        if population is not None:
+            bounds = {key: min(getattr(controller, key), population) for key in controller.SIZES}
+            controller = replace(controller, **bounds)
+        meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
+        return BatchResizer(self.learner.objective, self.data, controller, meter, noise["every"])
+
+    def _trainer(self) -> Trainer:
+        device = self.settings["device"]
+        rehearsal = Rehearsal(self.noise.meter, device["chunk_size"])
+        bar = [ProgressBar(self.recorder)] if self.settings["progress_bar"] else []
+        return Trainer(
+            accelerator=device["name"],
+            devices=1,
+            precision=_FULL_PRECISION_NAMES.get(device["precision"], device["precision"]),
+            callbacks=[rehearsal, self, self.noise, self.recorder, *bar, self.checkpointer],
+            plugins=[AtomicCheckpointIO(), LightningEnvironment()],
+            max_epochs=-1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+
+    def on_fit_start(self, *_: object) -> None:  # type: ignore[override]
+        """The rehearsal has passed, so the folder now becomes a run."""
+        if self.overrides is not None:
+            write_json(self.folder.data_spec, {"format": FORMAT, **asdict(self.data.splits.spec)})
+            self.folder.write_config(self.settings, self.overrides)
+
+    def fit(self) -> None:
+        folder, trainer = self.folder, self._trainer()
+        resuming = self.overrides is None and folder.checkpoint.exists()
+        if self.overrides is None and not resuming and _has_rows(folder):
+            raise InputError(f"{folder.checkpoint} is missing, so the run cannot continue")
+        try:
+            checkpoint = folder.checkpoint if resuming else None
+            trainer.fit(self.learner, datamodule=self.data, ckpt_path=checkpoint)
+        except Diverged as error:
+            self._write_summary("diverged", str(error))
+            raise Diverged(
+                f"the run diverged: {error}. Lower optimizer.lr or set optimizer.clip. The "
+                f"checkpoint of step {self.checkpointer.saved_step} is kept in {folder.path}"
+            ) from None
+        except SystemExit:
+            if not trainer.interrupted:
+                raise
+            self.checkpointer.signal = signal.SIGINT  # Lightning turns Ctrl-C into an exit
+        finally:
+            self.recorder.close()
+            self.data.close()
+        finished = self.recorder.finished and not trainer.interrupted
+        if finished:
+            save_tensors(self.learner.model.cpu().state_dict(), folder.weights)
+            self._write_summary("finished")
+        if (received := self.checkpointer.signal) is not None:
+            if not finished and self.checkpointer.saved_step is not None:
+                self._write_summary("interrupted", f"stopped by {received.name}")
+            raise Stopped(
+                f"stopped by {received.name} after step {self.learner.spent.steps}; continue with "
+                f"python -m noisebatch.train {_resume_argument(folder)}",
+                received,
+            )
+
+    def _write_summary(self, status: str, reason: str | None = None) -> None:
+        write_json(self.folder.summary, summarize(self.recorder, status, reason))
+
+
+def _has_rows(folder: RunFolder) -> bool:
+    return folder.metrics.exists() and folder.metrics.read_bytes().count(b"\n") > 1

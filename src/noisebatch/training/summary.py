@@ -1,0 +1,109 @@
+"""`summary.json`, and the lines that close a run."""
+
+import math
+import platform
+import sys
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+import torch
+
+from noisebatch.run_folder import FORMAT
+from noisebatch.training.recorder import Recorder
+
+PACKAGES = ("noisebatch", "torch", "torchvision", "lightning", "hydra-core", "numpy")
+MOST_OF_THE_RUN = 0.5
+
+
+def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dict[str, Any]:
+    spent, metric = recorder.learner.spent, recorder.learner.task.metric_name
+    held_out = [f"{split}_{name}" for split in ("val", "test") for name in ("loss", metric)]
+    figures = {name: recorder.held_out.get(name, math.nan) for name in held_out} | {
+        "mean_batch_size": spent.samples / spent.steps if spent.steps else math.nan,
+        "noise_scale": recorder.noise.noise_scale,
+    }
+    return {
+        "format": FORMAT,
+        "status": status,
+        "reason": reason,
+        "metric": metric,
+        "steps": spent.steps,
+        "samples": spent.samples,
+        "grad_evals": spent.grad_evals,
+        "train_seconds": spent.seconds,
+        **{name: value if math.isfinite(value) else None for name, value in figures.items()},
+        "peak_memory": _peak_memory(),
+        "versions": _versions(),
+    }
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+
+
+def _peak_memory() -> int:
+    """In bytes: the GPU's if one is in use, or else the process's."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def closing_lines(recorder: Recorder) -> list[str]:
+    spent, metric = recorder.learner.spent, recorder.learner.task.metric_name
+    lines = [
+        f"Finished {spent.steps:,} steps and {spent.samples:,} examples in {spent.seconds:.1f} s; "
+        f"mean batch {spent.samples / spent.steps:.0f}."
+    ]
+    for split, label in (("val", "Validation"), ("test", "Test")):
+        if (loss := recorder.held_out.get(f"{split}_loss")) is not None:
+            score = recorder.held_out[f"{split}_{metric}"]
+            shown = f"{score:.2%}" if metric == "accuracy" else f"{score:.4g}"
+            lines.append(f"{label + ':':<13}{metric} {shown}, loss {loss:.4g}")
+    lines.append(f"Noise scale: {_describe_noise(recorder.noise.noise_scale)}")
+    lines.append(f"Folder:      {recorder.folder.path}")
+    if advice := _advice(recorder):
+        lines.append(f"Advice:      {advice}")
+    return lines
+
+
+def _describe_noise(noise_scale: float) -> str:
+    if math.isnan(noise_scale):
+        return "unknown: no batch had two micro-batches to compare"
+    if math.isinf(noise_scale):
+        return "too large to resolve: at the end, noise outweighed the gradient"
+    return f"{noise_scale:,.0f} examples" if noise_scale >= 10 else f"{noise_scale:.2g} examples"
+
+
+def _advice(recorder: Recorder) -> str | None:
+    controller, sizes = recorder.noise.controller, recorder.sizes
+    if controller is None or not controller.adapts or controller.min_batch == controller.max_batch:
+        return None
+    at_top = sum(n for size, n in sizes.items() if size >= controller.ceiling) / sizes.total()
+    at_bottom = sum(n for size, n in sizes.items() if size <= controller.min_batch) / sizes.total()
+    if at_top > MOST_OF_THE_RUN:
+        change = "Lower controller.C for smaller batches"
+        if controller.max_batch != recorder.learner.data.population:
+            change += ", or raise controller.max_batch"
+        return (
+            f"the batch sat at its upper bound ({controller.ceiling}) for {at_top:.0%} of the "
+            f"steps. {change}."
+        )
+    if at_bottom > MOST_OF_THE_RUN:
+        change = "Raise controller.C, or lower optimizer.lr: a rate too high drives the batch down"
+        if not controller.halves_small_batches and controller.min_batch <= controller.micro_batch:
+            change = (
+                "One micro-batch reads no variance, so it cannot leave; use controller=variance"
+            )
+        return (
+            f"the batch sat at its lower bound ({controller.min_batch}) for {at_bottom:.0%} of the "
+            f"steps. {change}."
+        )
+    return None

@@ -1,0 +1,114 @@
+"""The loss and the metric: the user's own, or those that suit the targets."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import MeanSquaredError, Metric
+
+from noisebatch.config.build import Settings, blaming, build_own, factory
+from noisebatch.errors import InputError
+from noisebatch.noise.tally import widen
+from noisebatch.spec import DataSpec
+
+IGNORED = -100  # torch's default `ignore_index`
+
+
+class Score(Protocol):
+    def update(self, outputs: Any, targets: Any, /) -> None: ...
+    def compute(self) -> Tensor: ...
+    def reset(self) -> None: ...
+
+
+class Accuracy:
+    """torchmetrics' own checks its inputs and waits for the GPU, at every step."""
+
+    def __init__(self, ignored: int) -> None:
+        self._ignored = ignored
+        self.reset()
+
+    def update(self, outputs: Tensor, targets: Tensor) -> None:
+        predicted = outputs > 0 if outputs.shape == targets.shape else outputs.argmax(1)
+        counted = targets != self._ignored
+        self._right = self._right + ((predicted == targets) & counted).sum()
+        self._counted = self._counted + counted.sum()
+
+    def compute(self) -> Tensor:
+        return torch.as_tensor(self._right).cpu().double() / int(self._counted)
+
+    def reset(self) -> None:
+        self._right: Tensor | int = 0
+        self._counted: Tensor | int = 0
+
+
+def align(outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
+    """Shape outputs and targets as torch's losses expect, so that none is silently broadcast."""
+    if not isinstance(outputs, Tensor):
+        return outputs, targets
+    if outputs.numel() == targets.numel():
+        return outputs.reshape(targets.shape), targets
+    if targets.is_floating_point():
+        return outputs, targets
+    if outputs.ndim == targets.ndim == 2 and targets.shape[1] == 1:
+        return outputs, targets[:, 0]
+    if outputs.shape[:-1] == targets.shape and outputs.shape[2:] != targets.shape[1:]:
+        return outputs.flatten(0, -2), targets.flatten()  # one prediction for each token
+    return outputs, targets
+
+
+@dataclass(frozen=True)
+class Task:
+    criterion: Callable[[Any, Tensor], Tensor]
+    score: Score
+    metric_name: str
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        outputs, targets = align(outputs, targets)
+        if isinstance(outputs, Tensor) and outputs.shape == targets.shape:
+            targets = targets.to(widen(outputs).dtype)  # binary labels, for one
+            outputs = widen(outputs)
+        return self.criterion(outputs, targets)
+
+    def observe(self, outputs: Any, targets: Tensor) -> None:
+        outputs, targets = align(outputs, targets)
+        self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
+
+    @property
+    def is_plain_mean(self) -> bool:
+        """Whether the loss is known to be a mean over examples, and so to survive chunking."""
+        from_torch = type(self.criterion).__module__ == nn.MSELoss.__module__
+        return from_torch and getattr(self.criterion, "reduction", None) in ("mean", "batchmean")
+
+
+def build_task(settings: Settings, spec: DataSpec) -> Task:
+    criterion = _criterion(settings["loss"], spec)
+    node = settings["metric"]
+    if node["_target_"] is None:
+        if spec.classes is None:
+            return Task(criterion, MeanSquaredError(squared=False), "rmse")
+        return Task(criterion, Accuracy(getattr(criterion, "ignore_index", IGNORED)), "accuracy")
+    metric = build_own(node, "metric")
+    if not isinstance(metric, Metric):
+        raise InputError(f"metric._target_: {node['_target_']} is not a torchmetrics Metric")
+    name = _name_of(metric, node["_target_"]) if node["name"] == "auto" else node["name"]
+    return Task(criterion, metric, name)
+
+
+def _criterion(node: Settings, spec: DataSpec) -> Any:
+    if node["_target_"] is None:
+        return nn.MSELoss() if spec.classes is None else nn.CrossEntropyLoss()
+    loss = factory(node, "loss")
+    with blaming(f"loss._target_={node['_target_']}"):
+        for name in loss.keywords.keys() & {"weight", "pos_weight"}:  # given as lists
+            loss.keywords[name] = torch.as_tensor(loss.keywords[name], dtype=torch.float32)
+        return loss() if inspect.isclass(loss.func) else loss
+
+
+def _name_of(metric: Metric, target: str) -> str:
+    if isinstance(metric, MeanSquaredError) and not metric.squared:
+        return "rmse"
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", target.rpartition(".")[2]).lower()

@@ -1,0 +1,86 @@
+"""A finished run's model, ready to use."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from noisebatch.data.decoding import ImageSource, decode
+from noisebatch.data.module import prepare_inputs
+from noisebatch.errors import InputError
+from noisebatch.noise.sandbox import random_streams_restored
+from noisebatch.run_folder import RunFolder, read_json
+from noisebatch.spec import DataSpec
+from noisebatch.training.assembly import build_model
+from noisebatch.training.checkpoints import load_tensors
+
+
+class TrainedModel(nn.Module):
+    """The network behind the preprocessing that it was trained with.
+
+    A model of images takes a list of files or PIL images, or a tensor shaped (N, C, H, W): uint8,
+    or floats from 0 to 1. Any other takes a batch of its data set's inputs.
+
+    Attributes:
+        network: the bare module, whose `state_dict` is `model.pt`.
+        classes: the class names in the order of the outputs, or None for regression.
+    """
+
+    def __init__(self, network: nn.Module, spec: DataSpec) -> None:
+        super().__init__()
+        self.network, self.spec, self.classes = network, spec, spec.classes
+
+    def preprocess(self, inputs: Any) -> Any:
+        like = next(self.parameters())
+        if isinstance(inputs, np.ndarray):
+            inputs = torch.from_numpy(inputs)
+        if self.spec.kind == "image":
+            inputs = self._pixels(inputs).to(like.device)
+        return prepare_inputs(inputs, self.spec, like.dtype)
+
+    def forward(self, inputs: Any) -> Any:
+        return self.network(self.preprocess(inputs))
+
+    @torch.no_grad()
+    def predict(self, inputs: Any) -> Any:
+        """Each example's class name or, for regression, its outputs."""
+        outputs = self(inputs)
+        if self.classes is None:
+            return outputs
+        outputs = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
+        labels = outputs[..., 0] > 0 if outputs.shape[-1] == 1 else outputs.argmax(-1)
+        return np.array(self.classes)[labels.long().cpu().numpy()].tolist()
+
+    def _pixels(self, images: Tensor | Sequence[ImageSource]) -> Tensor:
+        shape = self.spec.image_shape("this")
+        if isinstance(images, list | tuple):
+            return torch.from_numpy(np.stack([decode(i, shape[1], shape[0]) for i in images]))
+        if not isinstance(images, Tensor) or images.shape[1:] != shape:
+            raise InputError(f"expected a list of images, or a tensor shaped (N, *{shape})")
+        if images.is_floating_point():
+            if images.min() < 0 or images.max() > 1:
+                raise InputError("floating-point images must lie between 0 and 1, as they are")
+            images = images * 255
+        return images.permute(0, 2, 3, 1).contiguous()
+
+
+def load_model(run_dir: str | Path) -> TrainedModel:
+    """Load a finished run's model, on the CPU and in evaluation mode.
+
+    This imports the class that the run's `model._target_` names, so load only runs that you trust.
+    """
+    folder = RunFolder(Path(run_dir))
+    settings = folder.read_config()
+    if not folder.weights.exists():
+        raise InputError(f"{folder.path} has no model.pt, since the run has not finished")
+    stored = read_json(folder.data_spec)
+    spec = DataSpec(**{key: value for key, value in stored.items() if key != "format"})
+    with random_streams_restored():
+        network = build_model(settings, spec)
+    weights = load_tensors(folder.weights)
+    dtypes = (t.dtype for t in weights.values() if isinstance(t, Tensor) and t.is_floating_point())
+    network.to(next(dtypes)).load_state_dict(weights)
+    return TrainedModel(network, spec).eval()
