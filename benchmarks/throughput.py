@@ -2,77 +2,70 @@
 
     python benchmarks/throughput.py [IMAGE_FOLDER]
 
-Without a folder, CIFAR-10 is downloaded. Each side runs in a process of its own, in turns. The
-textbook gets the better of 0 and 2 loader workers; noisebatch is timed through its command line,
-with loading, logging and checkpoints included.
+Without a folder, CIFAR-10 is downloaded. Each side has a process of its own, and they take turns,
+so that both meet the same machine. The textbook is timed with 0 and with 2 loader workers, and
+keeps the better median. noisebatch is timed as an application: with loading, logging and saving.
 """
 
-import json
 import multiprocessing
 import statistics
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from functools import cache
 
 import textbook
+from application import run
 
 from noisebatch.data import downloads, image_folder
 from noisebatch.data.splits import Holdout
 
-ROUNDS = 3
-STEPS = {64: 100, 448: 20}
+ROUNDS = 7
+STEPS = {64: 50, 448: 10}
 
 
-def textbook_rate(dataset, batch_size):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(best_textbook_rate, dataset, batch_size).result()
-
-
-def best_textbook_rate(dataset, batch_size):
+@cache
+def textbook_data(path):
     multiprocessing.set_start_method(None, force=True)  # workers start as they would in a script
-    textbook.examples_per_second(dataset, batch_size, 2, workers=0)
-    return max(
-        textbook.examples_per_second(dataset, batch_size, STEPS[batch_size], w) for w in (0, 2)
+    if path:
+        splits = image_folder.load(Holdout(), path, image_size=32, memory_gb=4, workers=2)
+    else:
+        splits = downloads.cifar10(Holdout(), None, "~/.cache/noisebatch")
+    train, spec = splits.train, splits.spec
+    return textbook.Images(train.inputs.numpy(), train.targets.tolist(), spec.mean, spec.std)
+
+
+def textbook_rate(path, size, workers):
+    return textbook.examples_per_second(textbook_data(path), size, STEPS[size], workers)
+
+
+def noisebatch_rate(path, size):
+    summary = run(
+        *(["data=image_folder", f"data.path='{path}'"] if path else ["data=cifar10"]),
+        "device=cpu",
+        "controller=fixed",
+        f"controller.batch_size={size}",
+        f"budget.steps={STEPS[size]}",
+        "data.val_fraction=0",
     )
-
-
-def noisebatch_rate(data, batch_size):
-    with tempfile.TemporaryDirectory() as folder:
-        settings = [
-            *data,
-            "device=cpu",
-            "controller=fixed",
-            f"controller.batch_size={batch_size}",
-            f"budget.steps={STEPS[batch_size]}",
-            "evaluation.times=1",
-            f"hydra.run.dir={folder}",
-        ]
-        command = [sys.executable, "-m", "noisebatch.train", *settings]
-        subprocess.run(command, check=True, capture_output=True)
-        summary = json.loads((Path(folder) / "summary.json").read_text())
     return summary["samples"] / summary["train_seconds"]
 
 
 def main(path=None):
-    if path:
-        data = ["data=image_folder", f"data.path='{path}'"]
-        splits = image_folder.load(Holdout(), path, image_size=32, memory_gb=4, workers=2)
-    else:
-        data, splits = ["data=cifar10"], downloads.cifar10(Holdout(), None, "~/.cache/noisebatch")
-    train, spec = splits.train, splits.spec
-    dataset = textbook.Images(train.inputs.numpy(), train.targets.tolist(), spec.mean, spec.std)
-    print("| Batch | Textbook | noisebatch | Ratio | Ratio in each round |\n|---|---|---|---|---|")
-    for size in STEPS:
-        rounds = [
-            (textbook_rate(dataset, size), noisebatch_rate(data, size)) for _ in range(ROUNDS)
-        ]
-        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-        each = ", ".join(f"{b / a:.2f}" for a, b in rounds)
-        print(
-            f"| {size} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs:.2f} | {each} |", flush=True
-        )
+    context = multiprocessing.get_context("spawn")
+    print("| Batch | Textbook | noisebatch | Ratio |\n|---|---|---|---|")
+    with ProcessPoolExecutor(1, context) as theirs, ProcessPoolExecutor(1, context) as ours:
+        for size in STEPS:
+            rounds = [
+                (
+                    theirs.submit(textbook_rate, path, size, 0).result(),
+                    ours.submit(noisebatch_rate, path, size).result(),
+                    theirs.submit(textbook_rate, path, size, 2).result(),
+                )
+                for _ in range(ROUNDS)
+            ]
+            alone, rate, with_workers = map(statistics.median, zip(*rounds, strict=True))
+            best = max(alone, with_workers)
+            print(f"| {size} | {best:,.0f} | {rate:,.0f} | {rate / best:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

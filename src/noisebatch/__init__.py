@@ -4,10 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from noisebatch.callbacks.adaptive import AdaptiveBatch as AdaptiveBatch
+    from noisebatch.callbacks.monitor import NoiseMonitor as NoiseMonitor
+    from noisebatch.measure import measure_noise as measure_noise
+    from noisebatch.noise.reading import Reading as Reading
     from noisebatch.training.trained import load_model as load_model
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
+    "AdaptiveBatch": "noisebatch.callbacks.adaptive",
+    "NoiseMonitor": "noisebatch.callbacks.monitor",
+    "Reading": "noisebatch.noise.reading",
+    "measure_noise": "noisebatch.measure",
     "load_model": "noisebatch.training.trained",
 }
 __all__ = list(_HOMES)

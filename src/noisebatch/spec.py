@@ -13,12 +13,13 @@ class DataSpec:
 
     Attributes:
         kind: `image` inputs are uint8 (channels, height, width), and are normalised with `mean`
-            and `std`, which are on a scale of 0 to 1. `tensor` inputs reach the model as they are.
+            and `std`, which are on a scale of 0 to 1. `text` inputs are indices into
+            `classes`, the alphabet. `tensor` inputs reach the model as they are.
         input_shape: None if an input is not a single tensor.
         classes: their names, or None for regression.
     """
 
-    kind: Literal["image", "tensor"]
+    kind: Literal["image", "text", "tensor"]
     input_shape: list[int] | None
     outputs: int
     classes: list[str] | None = None
@@ -27,14 +28,17 @@ class DataSpec:
 
     def image_shape(self, model: str) -> tuple[int, int, int]:
         if self.input_shape is None or len(self.input_shape) != 3:
+            instead = "transformer" if self.kind == "text" else "mlp"
             raise InputError(
                 f"model={model} needs images shaped (channels, height, width), but the data's "
-                f"inputs have shape {self.input_shape}; try model=mlp or model=custom"
+                f"inputs have shape {self.input_shape}; try model={instead} or model=custom"
             )
         channels, height, width = self.input_shape
         return channels, height, width
 
     def features(self, model: str) -> int:
+        if self.kind == "text":
+            raise InputError(f"model={model} cannot read text; try model=transformer")
         if self.input_shape is None:
             raise InputError(f"model={model} needs one tensor of numbers as its input")
         return math.prod(self.input_shape)

@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 
 from noisebatch.config import schema
 from noisebatch.config.check import checked_settings
-from noisebatch.config.command_line import CONF, run_command
+from noisebatch.config.command_line import CONF, job_errors_reported, run_command
 from noisebatch.errors import InputError
 from noisebatch.run_folder import RunFolder
 
@@ -20,23 +20,27 @@ schema.register()
 def main(config: DictConfig) -> float:
     """Returns the final validation loss, for Hydra's sweepers to minimise."""
     job = HydraConfig.get()
-    overrides = list(job.overrides.task)
     try:
-        if config.resume is None:
-            folder, settings = RunFolder(Path(job.runtime.output_dir)), checked_settings(config)
-        else:
-            if others := [text for text in overrides if not text.startswith("resume=")]:
-                raise InputError(f"resume continues with the run's own settings; drop {others[0]}")
-            folder = RunFolder(Path(config.resume).expanduser().absolute())
-            settings = folder.read_config()
-
-        # Importing torch takes seconds, so it waits until the settings are known to be sound.
-        from noisebatch.training.run import train
-
-        return train(settings, folder, overrides, resume=config.resume is not None)
+        with job_errors_reported(job):
+            return _run(config, Path(job.runtime.output_dir), list(job.overrides.task))
     finally:
         with suppress(OSError):  # Hydra makes the folder first; leave no empty one behind
             Path(job.runtime.output_dir).rmdir()
+
+
+def _run(config: DictConfig, new_folder: Path, overrides: list[str]) -> float:
+    if config.resume is None:
+        folder, settings = RunFolder(new_folder), checked_settings(config)
+    else:
+        if others := [text for text in overrides if not text.startswith("resume=")]:
+            raise InputError(f"resume continues with the run's own settings; drop {others[0]}")
+        folder = RunFolder(Path(config.resume).expanduser().absolute())
+        settings = folder.read_config()
+
+    # Importing torch takes seconds, so it waits until the settings are known to be sound.
+    from noisebatch.training.run import train
+
+    return train(settings, folder, overrides, resume=config.resume is not None)
 
 
 if __name__ == "__main__":

@@ -58,8 +58,7 @@ class NoiseCallback(Callback):
         self.meter.halve = controller.halves_small_batches
 
     def absorb(self, reading: Reading | None) -> None:
-        """End a step."""
-        self.steps += 1
+        """Take a step's reading, or None if it was not measured."""
         self.figures = {}
         if reading is None:
             return

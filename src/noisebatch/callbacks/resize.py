@@ -44,3 +44,4 @@ class BatchResizer(NoiseCallback):
     ) -> None:
         self.absorb(self.meter.read(population=self.data.population))
         self.data.batch_size = self.batch_size
+        self.steps += 1

@@ -3,16 +3,20 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from hydra.conf import HydraConf
 from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from noisebatch.config import schema
 from noisebatch.config.check import unknown_key
 from noisebatch.errors import InputError, NoisebatchError, Stopped
 
+_EXPECTED = (NoisebatchError, HydraException, OmegaConfBaseException, OSError)
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
@@ -20,7 +24,6 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 def run_command(main: Callable[[], object]) -> None:
     """Exit with 2 for bad input, 1 for a failed run, and 128 + the signal for a stopped one."""
-    full_errors = "HYDRA_FULL_ERROR" in os.environ
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra pass errors on instead of printing them
     try:
         main()
@@ -28,17 +31,35 @@ def run_command(main: Callable[[], object]) -> None:
         _exit(stop.message, 128 + stop.signal)
     except KeyboardInterrupt:
         _exit("interrupted", 130)
-    except (NoisebatchError, HydraException, OmegaConfBaseException, OSError) as error:
-        if full_errors:
-            raise
-        failed_run = isinstance(error, NoisebatchError | OSError) and not isinstance(
-            error, InputError | HydraException
-        )
-        _exit(f"error: {_describe(error)}", 1 if failed_run else 2)
+    except _EXPECTED as error:
+        _fail(error)
+
+
+@contextmanager
+def job_errors_reported(job: HydraConf) -> Iterator[None]:
+    """End a single run with one line. In a sweep, say what failed and let the other jobs run."""
+    try:
+        yield
+    except _EXPECTED as error:
+        if job.mode != RunMode.MULTIRUN:
+            _fail(error)
+        _print_line(f"job {job.job.num} failed: {_describe(error)}")
+        raise
+
+
+def _fail(error: Exception) -> None:
+    if os.environ.get("NOISEBATCH_TRACEBACK"):
+        raise error
+    bad_input = isinstance(error, InputError | HydraException | OmegaConfBaseException)
+    _exit(f"error: {_describe(error)}", 2 if bad_input else 1)
+
+
+def _print_line(message: str) -> None:
+    print(re.sub(r"\s*\n\s*", " ", message.strip()), file=sys.stderr)
 
 
 def _exit(message: str, status: int) -> None:
-    print(re.sub(r"\s*\n\s*", " ", message.strip()), file=sys.stderr)
+    _print_line(message)
     raise SystemExit(status)
 
 

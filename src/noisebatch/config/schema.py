@@ -133,6 +133,13 @@ class ImageFolder(Images):
 
 
 @dataclass
+class Text(Data):
+    path: str = MISSING
+    context: int = positive()
+    encoding: str = MISSING
+
+
+@dataclass
 class OwnData(Data, Own):
     path: str | None = MISSING
     val: Any = MISSING
@@ -152,6 +159,20 @@ class MLP(Option):
 @dataclass
 class CNN(MLP):
     hidden: int = positive()
+
+
+@dataclass
+class ResNet(Option):
+    widths: list[int] = positive()
+    blocks: int = positive()
+
+
+@dataclass
+class Transformer(Option):
+    width: int = positive()
+    depth: int = positive()
+    heads: int = positive()
+    dropout: float = fraction()
 
 
 @dataclass

@@ -15,23 +15,25 @@ ImageSource = str | Path | Image.Image
 def decode(source: ImageSource, size: int, channels: int = 3) -> Pixels:
     """Upright, on white where transparent, scaled to cover a square and cropped to its centre."""
     if isinstance(source, Image.Image):
-        return _pixels(source, size, channels)
+        return _pixels(source.copy(), size, channels)
     try:
         with Image.open(source) as image:
-            image.draft(None, (2 * size, 2 * size))  # a JPEG can skip most of a large decode
+            if min(image.size) >= 4 * size:
+                image.draft(None, (2 * size, 2 * size))  # a JPEG can skip most of its decoding
             return _pixels(image, size, channels)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {source}: {error}") from error
 
 
 def _pixels(image: Image.Image, size: int, channels: int) -> Pixels:
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("RGB" if channels == 3 else "L")
+    if image.mode != (mode := "RGB" if channels == 3 else "L"):
+        image = image.convert(mode)
     if image.size != (size, size):
         image = ImageOps.fit(image, (size, size))
     return np.array(image).reshape(size, size, channels)

@@ -91,7 +91,7 @@ def _listing(folder: Path, classes: list[str]) -> Listing:
         raise InputError(f"data.path: {folder / unknown[0]} is not a class of the training folder")
     try:
         return tuple(
-            (entry.path, label, entry.stat().st_size, entry.stat().st_mtime_ns)
+            (entry.path, label, (status := entry.stat()).st_size, status.st_mtime_ns)
             for label, name in enumerate(classes)
             for entry in files.get(name, ())
         )

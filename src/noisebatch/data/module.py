@@ -22,6 +22,8 @@ def prepare_inputs(inputs: Any, spec: DataSpec, dtype: torch.dtype) -> Any:
     """Inputs as they are stored → as the model takes them."""
     if spec.kind == "image":
         return normalize(inputs, spec, dtype)
+    if spec.kind == "text":
+        return inputs.long()
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
 
 
@@ -110,7 +112,7 @@ class ResizableData(LightningDataModule):
         for name, before in state_dict["fingerprints"].items():
             if (now := self._fingerprints.get(name, "missing")) != before:
                 raise InputError(
-                    f"data: the {name} data has changed since the checkpoint ({before}, now {now}); "
-                    "put it back, or start a new run"
+                    f"data: the {name} data has changed since the checkpoint ({before}, now "
+                    f"{now}); put it back, or start a new run"
                 )
         self.position = state_dict["position"]

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from noisebatch.errors import InputError
 from noisebatch.noise.calibration import Calibration
-from noisebatch.noise.layout import BatchLayout, Groups, tensors_in
+from noisebatch.noise.layout import Groups
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.one_pass import OnePass
-from noisebatch.noise.probe import LOSS, Plan, make_plan
+from noisebatch.noise.probe import LOSS, Plan, Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.replay import replay
 from noisebatch.noise.rules.normalization import uses_batch_statistics
@@ -70,18 +70,23 @@ class NoiseMeter:
         self.per_layer, self.halve = per_layer, halve
         self.calibration = Calibration()
         self.replayed: set[str] = set()  # the parameters that one pass could not measure
-        self.plan: Plan | None = None
-        self._plan_for: list[int] = []
-        self._passes = self._replan_at = 0
-        self._plan_is_stale = False
+        self.planner = Planner()
         self._pass: _Pass | None = None
         self.reset()
 
-    def reset(self) -> None:
-        """Forget the step in progress, and leave the model as it was."""
+    @property
+    def watching(self) -> bool:
+        return self._pass is not None
+
+    def abandon_pass(self) -> None:
+        """Leave the model as it was, after a pass that never reached `finish`."""
         if self._pass is not None:
             self._pass.listener.close()
         self._pass = None
+
+    def reset(self) -> None:
+        """Forget the step in progress."""
+        self.abandon_pass()
         self._tally: Tally | None = None
         self._names: list[str] = []
         self._parameters: list[Tensor] = []
@@ -94,6 +99,7 @@ class NoiseMeter:
         batch: Any,
         losses: Losses,
         *,
+        among: Collection[Tensor] | None = None,
         alone: bool = True,
         several_losses: bool = False,
         example_weights: Tensor | None = None,
@@ -104,17 +110,19 @@ class NoiseMeter:
 
         Args:
             losses: computes the same losses again, for probes and replays.
+            among: the parameters that are optimized, if not all that require a gradient.
             alone: this pass is the whole step.
             example_weights: each example's weight in the loss, if the loss does not show them.
             batch_axis: the batch's example axis, if it is known.
             scale: the loss scale, which `losses` includes.
         """
-        if self._tally is None:
-            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if not self._parameters:
+            wanted = set(model.parameters() if among is None else among)
+            trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p in wanted}
             if not trained:
                 raise InputError("the model has no parameter that requires a gradient")
             self._names, self._parameters = list(trained), list(trained.values())
-        plan = self.plan_for(model, batch, losses, batch_axis)
+        plan = self.planner.plan_for(model, batch, losses, batch_axis)
         examples = plan.batch.count(batch)
         coupled = any(map(uses_batch_statistics, model.modules()))
         groups = Groups(examples, self.group_size(examples, alone, coupled))
@@ -151,7 +159,7 @@ class NoiseMeter:
         watched, self._pass = self._pass, None
         listener, groups = watched.listener, watched.groups
         listener.close()
-        self._plan_is_stale |= listener.met_new_layer
+        self.planner.stale |= listener.met_new_layer
         zeros = widen(self._parameters[0].new_zeros(len(groups)))
         weights = watched.given_weights if watched.seen_weights is None else watched.seen_weights
         if weights is None:
@@ -160,36 +168,51 @@ class NoiseMeter:
         weights = torch.nan_to_num(weights / weights.sum()) * weight
         squares = torch.stack([listener.squares.get(p, zeros).to(zeros) for p in self._parameters])
         tally = Tally.of(squares, weights, groups.examples)
-        if listener.missed:
+        if not listener.missed.isdisjoint(self._parameters):
             self._replay_missed(watched, tally)
         tally.squares.div_(watched.scale**2)
-        self._tally = tally if self._tally is None else self._tally + tally
+        self._tally = tally if self._tally is None else tally + self._tally
 
     def normalize(self) -> None:
         """Call after dividing `.grad` by the passes' total weight."""
-        assert self._tally is not None
-        self._tally = self._tally.normalized()
+        if self._tally is not None:
+            self._tally = self._tally.normalized()
+
+    def open_tally(self) -> dict[str, Any] | None:
+        """The sums of a step that is not over, for a checkpoint."""
+        return None if self._tally is None else vars(self._tally)
+
+    def reopen_tally(self, sums: dict[str, Any] | None) -> None:
+        self._tally = None if sums is None else Tally(**sums)
 
     def settle(self, scale: Tensor | float = 1.0) -> None:
         """Call before adding a term that is common to all micro-batches, such as a penalty."""
         self._sum_squares = self._gradient_squares() / scale**2
 
-    def read(self, scale: Tensor | float = 1.0, population: int | None = None) -> Reading | None:
+    def read(
+        self,
+        scale: Tensor | float = 1.0,
+        population: int | None = None,
+        averaged_over_ranks: bool = False,
+    ) -> Reading | None:
         """End the step. This is the one place that waits for a GPU.
 
         Args:
             scale: the loss scale that `.grad` still carries.
             population: the data set's size, if batches are drawn from it without replacement.
+            averaged_over_ranks: `.grad` is DDP's mean, so the ranks' tallies are pooled too.
         """
-        if (tally := self._tally) is None:
+        if (tally := self._tally) is None or not self._parameters:
             return None
+        if averaged_over_ranks:
+            tally = tally.averaged_over_ranks()
         final = self._gradient_squares() / scale**2
         settled = final if self._sum_squares is None else self._sum_squares
-        counts = torch.stack([tally.weight, tally.micro_batches.to(final)])
+        counts = torch.cat([tally.weight[None], tally.counts.to(final)])
         pending = [counts, tally.squares, settled, final / tally.weight**2]
         values = torch.cat([*pending, self.calibration.pending(final)]).cpu().double()
-        weight, micro_batches = values[:2].tolist()
-        sums = values[2:-1].view(3, -1)
+        weight, micro_batches, examples = values[:3].tolist()
+        sums = values[3:-1].view(3, -1)
 
         def reading(slots: slice | list[int], calibration: float) -> Reading:
             squares, sum_square, mean_square = sums[:, slots].sum(1).tolist()
@@ -199,7 +222,7 @@ class NoiseMeter:
                 weight=weight,
                 mean_square=mean_square,
                 micro_batches=round(micro_batches),
-                examples=tally.examples,
+                examples=round(examples),
                 population=population,
                 calibration=calibration,
             )
@@ -208,7 +231,7 @@ class NoiseMeter:
         if self._calibrating:
             uncorrected = reading(slice(None), ratio).example_variance
             self.calibration.observe(
-                uncorrected, values[-1].item(), self._parameters, tally.examples, weight * scale
+                uncorrected, values[-1].item(), self._parameters, round(examples), weight * scale
             )
             ratio = self.calibration.ratio
         result = reading(slice(None), ratio)
@@ -217,26 +240,6 @@ class NoiseMeter:
             result = replace(result, layers={name: reading(slots, ratio) for name, slots in layers})
         self.reset()
         return result
-
-    def plan_for(
-        self, model: nn.Module, batch: Any, losses: Losses, batch_axis: int | None = None
-    ) -> Plan:
-        """Probe the model once, and again if its batches change form or a new layer runs."""
-        self._passes += 1
-        tensors = tensors_in(batch)
-        form = [tensor.ndim for tensor in tensors]
-        replan = self._plan_is_stale and self._passes >= self._replan_at
-        if self.plan is not None and form == self._plan_for and not replan:
-            return self.plan
-        if batch_axis is None:
-            layouts = BatchLayout.candidates(batch)
-        else:
-            layouts = [BatchLayout(tuple(min(batch_axis, n - 1) if n else None for n in form))]
-        if layouts[0].count(batch) < 2:  # nothing to split, and nothing to learn from
-            return Plan(layouts[0], {})
-        self.plan, self._plan_for = make_plan(model, losses, batch, layouts), form
-        self._plan_is_stale, self._replan_at = False, 2 * self._passes
-        return self.plan
 
     def group_size(self, examples: int, alone: bool, coupled: bool) -> int:
         if not alone:

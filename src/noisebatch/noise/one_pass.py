@@ -47,6 +47,7 @@ class OnePass:
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._from_taps: dict[Tensor, Tensor] = {}
         self._seen: set[Tensor] = set()
+        self._parameters = set(parameters)
         self._undo = ExitStack()
         for parameter in parameters:
             self._undo.callback(parameter.register_hook(partial(self._arrive, parameter)).remove)
@@ -85,7 +86,7 @@ class OnePass:
         for slot, parameter in tap.parameters.items():
             shares = tap.rule.weight(call) if slot == "weight" else tap.rule.bias(call)
             gradients.append(shares.total().to(parameter.dtype))
-            if self.listening:
+            if self.listening and parameter in self._parameters:
                 self._shares[parameter].append(shares)
         return gradients
 
@@ -95,7 +96,9 @@ class OnePass:
         if gradient is None or not self.listening:
             return
         if len(self._groups) == 1:
-            self._shares[parameter].append(Stacked(gradient.to_dense()[None]))
+            # The gradient may become `.grad`, which the next backward call adds to in place.
+            whole = gradient.to_dense().clone() if self._several_losses else gradient.to_dense()
+            self._shares[parameter].append(Stacked(whole[None]))
         elif from_taps is None or gradient.is_sparse or from_taps.data_ptr() != gradient.data_ptr():
             self.missed.add(parameter)
         if self._several_losses:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from noisebatch.noise.layout import BatchLayout, RowLayout
+from noisebatch.noise.layout import BatchLayout, RowLayout, tensors_in
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.noise.sandbox import Losses, backward, sandbox
@@ -21,6 +21,7 @@ from noisebatch.noise.taps import SecondOrderError, Tap, TapKey, tapped, uncompi
 LOSS = "<loss>"
 TOLERANCE = 1e-4
 HALF_PRECISION_TOLERANCE = 5e-2
+MOST_PASSES_BETWEEN_PROBES = 100
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,9 @@ def _test_layout(
         mixed |= any(verdict.inputs_mixed for verdict in verdicts)
         if options := [verdict.layouts for verdict in verdicts if verdict.layouts is not None]:
             rows[key] = next((o for o in options[0] if all(o in each for each in options)), None)
+    # Rows may be shuffled on the way, but where the loss keeps them apart, the layout is right.
+    if any(name == LOSS and found for (name, _), found in rows.items()):
+        objections = 0
     return Plan(layout, rows, mixes_examples=mixed), objections
 
 
@@ -188,3 +192,33 @@ def make_plan(model: nn.Module, losses: Losses, batch: Any, layouts: list[BatchL
         if not objections:
             break
     return min(tested, key=lambda result: result[1])[0]
+
+
+class Planner:
+    """Probes a model once, and again when its batches change form or an unseen layer runs."""
+
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self.stale = False
+        self._form: list[int] = []
+        self._passes = self._replan_at = 0
+
+    def plan_for(self, model: nn.Module, batch: Any, losses: Losses, axis: int | None) -> Plan:
+        self._passes += 1
+        form = [tensor.ndim for tensor in tensors_in(batch)]
+        replan = self.stale and self._passes >= self._replan_at
+        if self.plan is not None and form == self._form and not replan:
+            return self.plan
+        if axis is None:
+            layouts = BatchLayout.candidates(batch)
+        else:
+            layouts = [BatchLayout(tuple(min(axis, dims - 1) if dims else None for dims in form))]
+        if layouts[0].count(batch) < 2:  # nothing to split, and nothing to learn from
+            return Plan(layouts[0], {})
+        self.plan, self._form = make_plan(model, losses, batch, layouts), form
+        # A layer that never shows its axis is tried ever less often.
+        self._replan_at = (
+            min(2 * self._passes, self._passes + MOST_PASSES_BETWEEN_PROBES) if replan else 0
+        )
+        self.stale = False
+        return self.plan

@@ -25,6 +25,7 @@ class Reading:
             NaN when there is one micro-batch.
         signal: G² = ‖ḡ‖² − S (1/B − 1/N), the unbiased squared true gradient. It can be negative.
         layers: the same figures for each layer, when they were asked for.
+        loss: the batch's loss, where `measure_noise` computed it.
     """
 
     grad_norm: float
@@ -34,6 +35,7 @@ class Reading:
     batch_size: int
     micro_batches: int
     layers: Mapping[str, "Reading"] = field(default_factory=dict, repr=False)
+    loss: float = math.nan
 
     @property
     def snr(self) -> float:

@@ -25,34 +25,37 @@ def squared_norm(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over micro-batches. Tallies add across chunks and loader batches.
+    """Sums over micro-batches. Tallies add across chunks, loader batches and ranks.
 
     Micro-batch i has weight w_i in the loss and share s_i = w_i g_i of the gradient.
     """
 
     squares: Tensor  # Σ ‖s_i‖² / w_i, one entry for each parameter
     weight: Tensor  # Σ w_i
-    micro_batches: Tensor  # those with any weight
-    examples: int
+    counts: Tensor  # micro-batches that have any weight, and examples
 
     @classmethod
     def of(cls, share_squares: Tensor, weights: Tensor, examples: int) -> "Tally":
         """From ‖s_i‖², shaped (parameters, micro-batches), and w_i."""
         counted = weights > 0
         inverse = torch.where(counted, weights.reciprocal(), 0)
-        return cls((share_squares * inverse).sum(1), weights.sum(), counted.sum(), examples)
+        counts = torch.stack([counted.sum(), weights.new_full((), examples, dtype=torch.long)])
+        return cls((share_squares * inverse).sum(1), weights.sum(), counts)
 
     def normalized(self) -> "Tally":
         """The tally after the gradient has been divided by the total weight."""
         return replace(self, squares=self.squares / self.weight, weight=self.weight / self.weight)
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.squares + other.squares,
-            self.weight + other.weight,
-            self.micro_batches + other.micro_batches,
-            self.examples + other.examples,
-        )
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Tally(*(ours + theirs.to(ours) for ours, theirs in pairs))
+
+    def averaged_over_ranks(self) -> "Tally":
+        """The tally of the gradient that DDP leaves: the mean of the ranks' own."""
+        sums = torch.cat([self.squares, self.weight[None], self.counts.to(self.weight)])
+        torch.distributed.all_reduce(sums)
+        means = sums[:-2] / torch.distributed.get_world_size()
+        return Tally(means[:-1], means[-1], sums[-2:].long())
 
 
 def reading_from_sums(

@@ -18,7 +18,7 @@ from noisebatch.objective import Batch, Objective
 from noisebatch.training.learner import Learner
 
 TRIAL_EXAMPLES = 8
-CACHE_BYTES = 24 << 20  # a CPU is fastest when a chunk's activations stay about this small
+CPU_CHUNK_BYTES = 256 << 20  # of activations; a CPU gains nothing from larger chunks
 MEMORY_SHARE = 0.25  # the backward pass needs room of its own beside the activations
 
 
@@ -42,11 +42,11 @@ class Rehearsal(Callback):
             probe = Objective(learner.model, learner.task.loss)
             probe.meter = trial
             probe.backward(batch)
-        self.meter.replayed |= trial.replayed
+        self.meter.replayed, self.meter.planner = trial.replayed, trial.planner
 
         coupled = any(map(uses_batch_statistics, learner.model.modules()))
         data.smallest_batch = 2 if coupled else 1
-        coupled |= trial.plan is not None and trial.plan.mixes_examples
+        coupled |= trial.planner.plan is not None and trial.planner.plan.mixes_examples
         summed = getattr(learner.task.criterion, "reduction", None) == "sum"
         free_to_chunk = learner.task.is_plain_mean and not coupled
         micro_batch = self.meter.micro_batch
@@ -59,8 +59,8 @@ class Rehearsal(Callback):
             if free_to_chunk and learner.device.type == "cpu":
                 # Every chunk reads the weights again, so it must be large enough to be worth that.
                 weight_bytes = sum(parameter.nbytes for parameter in objective.parameters)
-                cached = max(CACHE_BYTES, 8 * weight_bytes) / example_bytes
-                fitting = min(fitting, max(cached, micro_batch))
+                enough = max(CPU_CHUNK_BYTES, 8 * weight_bytes) / example_bytes
+                fitting = min(fitting, max(enough, micro_batch))
             objective.chunk_size = int(fitting // micro_batch * micro_batch or max(fitting, 1))
         # Once a replay is needed, running the micro-batches once each beats running them twice.
         needs_loop = self.meter.engine == "loop" or (self.meter.engine == "auto" and trial.replayed)

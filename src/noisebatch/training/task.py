@@ -45,7 +45,7 @@ class Accuracy:
         self._counted: Tensor | int = 0
 
 
-def align(outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
+def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:
     """Shape outputs and targets as torch's losses expect, so that none is silently broadcast."""
     if not isinstance(outputs, Tensor):
         return outputs, targets
@@ -55,26 +55,27 @@ def align(outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
         return outputs, targets
     if outputs.ndim == targets.ndim == 2 and targets.shape[1] == 1:
         return outputs, targets[:, 0]
-    if outputs.shape[:-1] == targets.shape and outputs.shape[2:] != targets.shape[1:]:
+    if outputs.shape[:-1] == targets.shape and (tokens or outputs.shape[2:] != targets.shape[1:]):
         return outputs.flatten(0, -2), targets.flatten()  # one prediction for each token
     return outputs, targets
 
 
 @dataclass(frozen=True)
 class Task:
+    spec: DataSpec
     criterion: Callable[[Any, Tensor], Tensor]
     score: Score
     metric_name: str
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
-        outputs, targets = align(outputs, targets)
+        outputs, targets = align(outputs, targets, self.spec.kind == "text")
         if isinstance(outputs, Tensor) and outputs.shape == targets.shape:
             targets = targets.to(widen(outputs).dtype)  # binary labels, for one
             outputs = widen(outputs)
         return self.criterion(outputs, targets)
 
     def observe(self, outputs: Any, targets: Tensor) -> None:
-        outputs, targets = align(outputs, targets)
+        outputs, targets = align(outputs, targets, self.spec.kind == "text")
         self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
 
     @property
@@ -89,13 +90,15 @@ def build_task(settings: Settings, spec: DataSpec) -> Task:
     node = settings["metric"]
     if node["_target_"] is None:
         if spec.classes is None:
-            return Task(criterion, MeanSquaredError(squared=False), "rmse")
-        return Task(criterion, Accuracy(getattr(criterion, "ignore_index", IGNORED)), "accuracy")
+            return Task(spec, criterion, MeanSquaredError(squared=False), "rmse")
+        return Task(
+            spec, criterion, Accuracy(getattr(criterion, "ignore_index", IGNORED)), "accuracy"
+        )
     metric = build_own(node, "metric")
     if not isinstance(metric, Metric):
         raise InputError(f"metric._target_: {node['_target_']} is not a torchmetrics Metric")
     name = _name_of(metric, node["_target_"]) if node["name"] == "auto" else node["name"]
-    return Task(criterion, metric, name)
+    return Task(spec, criterion, metric, name)
 
 
 def _criterion(node: Settings, spec: DataSpec) -> Any:

@@ -22,7 +22,8 @@ class TrainedModel(nn.Module):
     """The network behind the preprocessing that it was trained with.
 
     A model of images takes a list of files or PIL images, or a tensor shaped (N, C, H, W): uint8,
-    or floats from 0 to 1. Any other takes a batch of its data set's inputs.
+    or floats from 0 to 1. A model of text takes a list of strings. Any other takes a batch
+    of its data set's inputs.
 
     Attributes:
         network: the bare module, whose `state_dict` is `model.pt`.
@@ -39,6 +40,8 @@ class TrainedModel(nn.Module):
             inputs = torch.from_numpy(inputs)
         if self.spec.kind == "image":
             inputs = self._pixels(inputs).to(like.device)
+        if self.spec.kind == "text" and not isinstance(inputs, Tensor):
+            inputs = self._ids(inputs).to(like.device)
         return prepare_inputs(inputs, self.spec, like.dtype)
 
     def forward(self, inputs: Any) -> Any:
@@ -53,6 +56,15 @@ class TrainedModel(nn.Module):
         outputs = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
         labels = outputs[..., 0] > 0 if outputs.shape[-1] == 1 else outputs.argmax(-1)
         return np.array(self.classes)[labels.long().cpu().numpy()].tolist()
+
+    def _ids(self, texts: Sequence[str]) -> Tensor:
+        assert self.classes is not None and self.spec.input_shape is not None
+        context = self.spec.input_shape[0]
+        if isinstance(texts, str) or len({*map(len, texts)}) != 1 or len(texts[0]) > context:
+            raise InputError(f"expected a list of strings of one length, at most {context}")
+        if unknown := set("".join(texts)) - set(self.classes):
+            raise InputError(f"the training text did not have the character {min(unknown)!r}")
+        return torch.tensor([[self.classes.index(letter) for letter in text] for text in texts])
 
     def _pixels(self, images: Tensor | Sequence[ImageSource]) -> Tensor:
         shape = self.spec.image_shape("this")

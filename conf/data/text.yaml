@@ -1,0 +1,9 @@
+defaults: [/schema/Text@_here_, _self_]
+name: text
+_target_: noisebatch.data.text.load
+path: ???
+context: 64
+encoding: utf-8-sig
+val_fraction: 0.05
+test_fraction: 0.05
+split_seed: 0

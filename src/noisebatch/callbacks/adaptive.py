@@ -1,0 +1,185 @@
+"""A noise-controlled batch for anyone's LightningModule."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from noisebatch.callbacks.monitor import NoiseMonitor, do_nothing
+from noisebatch.control.variance import VarianceController
+from noisebatch.errors import InputError
+from noisebatch.noise.layout import BatchLayout
+
+DEFAULT_GROWTH = 16
+_HOOKS_THAT_NEED_GRADIENTS = ("on_before_optimizer_step", "configure_gradient_clipping")
+
+
+class AdaptiveBatch(NoiseMonitor):
+    """`NoiseMonitor`, and a batch that follows the noise scale. It also logs `batch_size`.
+
+    The loader is left alone. To grow the batch k times, k − 1 optimizer steps are held back, and
+    the next takes the mean of their gradients. A held step still counts in `global_step` and for
+    schedulers, so a schedule ends where it did. Nothing is held past the end of an epoch.
+
+    Args:
+        C: the batch aims at C / micro_batch times the noise scale.
+        max_batch: by default, 16 times the starting batch. That is the loader's batch times
+            accumulation and devices, and it is also the smallest.
+        options: as for `NoiseMonitor`.
+    """
+
+    def __init__(
+        self, C: float = 100, *, max_batch: int | None = None, micro_batch: int = 16, **options: Any
+    ) -> None:
+        super().__init__(micro_batch, **options)
+        self.max_batch = max_batch
+        self._rule = VarianceController(C, smoothing=self.smoothing, micro_batch=micro_batch)
+        self._start = 0  # the user's own batch
+        self._held: dict[int, Tensor] = {}  # summed gradients, by position in the optimizer
+        self._held_windows = self._held_batches = 0
+        self._last_of_epoch = self._backpropagated = False
+
+    @property
+    def batch_size(self) -> int:
+        """A multiple of the starting batch."""
+        assert self.controller is not None
+        multiple = round(self.control_state["size"] / self._start)
+        return self._start * max(1, min(multiple, self.controller.max_batch // self._start))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        optimizer = trainer.optimizers[0]
+        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "needs_closure"):
+            raise InputError(
+                f"AdaptiveBatch cannot hold back the steps of {type(optimizer).__name__}, which "
+                "evaluates the loss itself; use NoiseMonitor, or another optimizer"
+            )
+        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        if scaled and getattr(optimizer, "_step_supports_amp_scaling", False):
+            raise InputError(
+                "AdaptiveBatch needs unscaled gradients, which a fused optimizer does not give "
+                "under 16-mixed precision; pass fused=False, or use bf16-mixed"
+            )
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._last_of_epoch = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
+        self._backpropagated = False
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self.controller is None:
+            plan = self.meter.planner.plan
+            layout = plan.batch if plan else BatchLayout.candidates(batch)[0]
+            self._begin(self._start or layout.count(batch) * super()._batches_in_step(trainer))
+
+    def _begin(self, start: int) -> None:
+        largest = DEFAULT_GROWTH * start if self.max_batch is None else self.max_batch
+        if largest < start:
+            raise InputError(
+                f"max_batch ({largest}) is below the batch that you train with ({start})"
+            )
+        self._start = start
+        self.control_with(replace(self._rule, batch_size=start, min_batch=start, max_batch=largest))
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_after_backward(trainer, pl_module)
+        self._held_batches += 1
+        self._backpropagated = True
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        if scaled and not self._backpropagated:  # Lightning skips this step, and its gradients
+            self._discard()
+            return
+        self._held_windows += 1
+        last = self._last_of_epoch or trainer.global_step + 1 == trainer.max_steps
+        if self._held_windows * self._start < self.batch_size and not (last or trainer.should_stop):
+            self._hold(parameters)
+            _skip_gradient_hooks(pl_module)
+            return
+        if self._held:
+            self._release(parameters, trainer.accumulate_grad_batches / self._held_batches)
+        used = self._held_windows * self._start
+        if self.measuring:
+            self._read(trainer, scale=1.0)
+        self._unlogged["batch_size"] = float(used)
+        # The scaler has checked only the last window for overflow.
+        if scaled and self._held_windows > 1 and not _all_finite(parameters):
+            optimizer.zero_grad()
+            _skip_gradient_hooks(pl_module)
+        self.steps += 1
+        self._discard()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        _restore_gradient_hooks(pl_module)
+        super().on_train_batch_end(trainer, pl_module, *args)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        _restore_gradient_hooks(pl_module)
+        self._discard()
+
+    def _hold(self, parameters: list[Tensor]) -> None:
+        for slot, parameter in enumerate(parameters):
+            if (gradient := parameter.grad) is not None:
+                held = self._held.get(slot)
+                # A copy, since DDP may reuse the gradient's memory.
+                self._held[slot] = (
+                    gradient.clone() if held is None else held.to(gradient).add_(gradient)
+                )
+                parameter.grad = None
+
+    def _release(self, parameters: list[Tensor], factor: float) -> None:
+        self._hold(parameters)
+        for slot, total in self._held.items():
+            parameters[slot].grad = total.to(parameters[slot]).mul_(factor)
+        self.meter.normalize()
+
+    def _discard(self) -> None:
+        self._held, self._held_windows, self._held_batches = {}, 0, 0
+        self.meter.reset()
+
+    def _batches_in_step(self, trainer: Trainer) -> int:
+        windows = self.batch_size // self._start if self.controller else 1
+        return max(windows, self._held_windows + 1) * super()._batches_in_step(trainer)
+
+    def _on_window_backpropagated(self, trainer: Trainer) -> None:
+        """The step may go on for more windows."""
+
+    def _on_window_end(self) -> None:
+        """The step may go on for more windows."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "start": self._start,
+            "held": (self._held, self._held_windows, self._held_batches),
+            "tally": self.meter.open_tally(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._start = state_dict["start"]
+        self._held, self._held_windows, self._held_batches = state_dict["held"]
+        self.meter.reopen_tally(state_dict["tally"])
+        if self._start:
+            self._begin(self._start)
+
+
+def _all_finite(parameters: list[Tensor]) -> bool:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return bool(torch.nn.utils.get_total_norm(gradients).isfinite())
+
+
+def _skip_gradient_hooks(pl_module: LightningModule) -> None:
+    """A step without gradients must not reach the code that inspects or clips them."""
+    vars(pl_module).update(dict.fromkeys(_HOOKS_THAT_NEED_GRADIENTS, do_nothing))
+
+
+def _restore_gradient_hooks(pl_module: LightningModule) -> None:
+    for name in _HOOKS_THAT_NEED_GRADIENTS:
+        if vars(pl_module).get(name) is do_nothing:
+            del vars(pl_module)[name]

@@ -1,0 +1,169 @@
+"""Gradient noise in anyone's LightningModule."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from noisebatch.callbacks.base import NoiseCallback
+from noisebatch.errors import InputError
+from noisebatch.noise.meter import NoiseMeter
+
+
+def do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+class NoiseMonitor(NoiseCallback):
+    """Logs `grad_norm`, `grad_variance`, `snr` and `noise_scale`, and leaves training as it was.
+
+    Each reading covers one optimizer step, accumulated batches and DDP ranks included.
+
+    Args:
+        micro_batch: examples in a micro-batch; 1 gives per-example statistics. A micro-batch never
+            spans two loader batches.
+        every: measure one step in this many.
+        engine: `auto` or `one_pass` read the ordinary backward pass, and run `training_step` again
+            on slices only for parameters that have no rule; `loop` does that for all.
+        per_layer: also log each layer's figures, as `snr/<layer>` and so on.
+        smoothing: the part of the old value that the averages behind `noise_scale` keep.
+        weights: a batch → each example's weight in the loss, such as its count of real tokens.
+            Those of cross-entropy (`ignore_index`, class weights) are found without it.
+        batch_axis: the batch's example axis. Left out, it is found by test.
+    """
+
+    def __init__(
+        self,
+        micro_batch: int = 16,
+        *,
+        every: int = 1,
+        engine: str = "auto",
+        per_layer: bool = False,
+        smoothing: float = 0.8,
+        weights: Callable[[Any], Tensor] | None = None,
+        batch_axis: int | None = None,
+    ) -> None:
+        super().__init__(NoiseMeter(micro_batch, engine, per_layer), every, smoothing)
+        self.weights, self.batch_axis = weights, batch_axis
+        self._scale: Tensor | float = 1.0
+        self._unlogged: dict[str, float] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        name, strategy = type(self).__name__, trainer.strategy
+        if not pl_module.automatic_optimization:
+            raise InputError(
+                f"{name} needs automatic optimization; with manual optimization, call "
+                "noisebatch.measure_noise in place of the backward pass"
+            )
+        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+            raise InputError(f"{name} must see the batch: let training_step take `batch`")
+        whole_gradients = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+        if not whole_gradients or isinstance(strategy, DeepSpeedStrategy):
+            raise InputError(f"{name} needs whole gradients: use one device or strategy='ddp'")
+        if sum(isinstance(other, NoiseMonitor) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise InputError("use one of NoiseMonitor and AdaptiveBatch; both log the same figures")
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self.meter.abandon_pass()
+        optimized = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
+        # A lazy layer takes its shape, and its random weights, from the first real step.
+        if not self.measuring or any(map(torch.nn.parameter.is_lazy, optimized)):
+            return
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            self._scale = scaler.scale(torch.ones((), device=pl_module.device))
+        self.meter.start(
+            pl_module,
+            batch,
+            partial(self._rerun, trainer, pl_module, batch_idx),
+            among=optimized,
+            alone=self._batches_in_step(trainer) == 1,
+            example_weights=self.weights and self.weights(batch),
+            batch_axis=self.batch_axis,
+            scale=self._scale,
+        )
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if self.meter.watching:
+            self.meter.see_loss(loss)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.meter.watching:
+            self.meter.finish(1 / trainer.accumulate_grad_batches)
+            if not trainer.fit_loop._should_accumulate():
+                self._on_window_backpropagated(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        self.meter.abandon_pass()  # training_step may have returned None
+        if not trainer.fit_loop._should_accumulate():
+            self._on_window_end()
+            self._log(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.meter.abandon_pass()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        self.meter.reset()
+
+    def _batches_in_step(self, trainer: Trainer) -> int:
+        return trainer.accumulate_grad_batches * trainer.world_size
+
+    def _on_window_backpropagated(self, trainer: Trainer) -> None:
+        """Lightning's accumulation is complete, and nothing has touched `.grad` yet."""
+        self._read(trainer, self._scale)
+
+    def _on_window_end(self) -> None:
+        self.meter.reset()
+        self.steps += 1
+
+    def _read(self, trainer: Trainer, scale: Tensor | float) -> None:
+        ranks = trainer.world_size > 1
+        self.absorb(self.meter.read(scale, _population(trainer), averaged_over_ranks=ranks))
+        if self.reading is not None and math.isfinite(self.reading.grad_norm):  # no overflow
+            self._unlogged |= {k: v for k, v in self.figures.items() if not math.isnan(v)}
+
+    def _log(self, trainer: Trainer) -> None:
+        """`self.log` would cost more than the measurement does."""
+        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self._unlogged.items()})
+        due = trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0
+        if due and self._unlogged:
+            for logger in trainer.loggers:
+                logger.log_metrics(dict(self._unlogged), step=trainer.global_step - 1)
+            self._unlogged = {}
+
+    def _rerun(
+        self, trainer: Trainer, pl_module: LightningModule, batch_idx: int, batch: Any
+    ) -> Iterator[Tensor]:
+        """The loss again. The meter calls this in a sandbox, which also undoes the muting."""
+        for module in pl_module.modules():
+            if isinstance(module, LightningModule):
+                vars(module)["log"] = do_nothing
+        takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+        with trainer.precision_plugin.train_step_context():
+            output = pl_module.training_step(batch, *[batch_idx] * takes_index)
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        if loss is not None:
+            yield loss * self._scale
+
+
+def _population(trainer: Trainer) -> int | None:
+    """The data set's size, if the loader is known to draw from it without replacement."""
+    loader = trainer.train_dataloader
+    if not isinstance(loader, DataLoader):
+        return None
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if type(sampler) not in (RandomSampler, SequentialSampler, DistributedSampler):
+        return None
+    return None if getattr(sampler, "replacement", False) else len(loader.dataset)  # type: ignore[arg-type]

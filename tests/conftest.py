@@ -1,0 +1,99 @@
+import contextlib
+import csv
+import io
+import itertools
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+# Tests run side by side, and their models are tiny. Subprocesses inherit both settings.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+
+import pytest
+import torch
+from hypothesis import settings
+
+from noisebatch import train as entry_point
+from noisebatch.config.command_line import run_command
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    status: int = 0
+    stdout: str = ""
+    stderr: str = ""
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def rows(self):
+        with (self.folder / "metrics.csv").open() as file:
+            rows = list(csv.DictReader(file))
+        return [{key: float(value) for key, value in row.items() if value} for row in rows]
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    @property
+    def weights(self):
+        return torch.load(self.folder / "model.pt", weights_only=True)
+
+    def assert_same_run_as(self, other):
+        def timeless(rows):
+            return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+        assert timeless(self.rows) == timeless(other.rows)
+        torch.testing.assert_close(self.weights, other.weights, rtol=0, atol=0)
+        for key in ("status", "test_loss", "val_loss", "noise_scale", "grad_evals"):
+            assert self.summary[key] == other.summary[key]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # ten bits cannot match 1e-4
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Runs the command line in this process. Unless `fails`, the run must succeed."""
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+
+    def run(command="", *more, folder=None, fails=False):
+        folder = folder or tmp_path / f"run{next(numbers)}"
+        words = [*command.split(), *more]
+        place = "hydra.sweep.dir" if "-m" in words else "hydra.run.dir"
+        if not command.startswith("resume="):
+            words += [f"{place}={folder}", "progress_bar=false", "device=cpu"]
+            words = words[:-1] if "device=" in command else words
+        monkeypatch.setattr(sys, "argv", ["train", *words])
+        stdout, stderr, status = io.StringIO(), io.StringIO(), 0
+        with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+            try:
+                run_command(entry_point.main)
+            except SystemExit as stop:
+                status = stop.code
+        assert bool(status) == fails, stderr.getvalue()
+        return Outcome(folder, status, stdout.getvalue(), stderr.getvalue())
+
+    return run

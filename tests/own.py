@@ -1,0 +1,103 @@
+"""A user's own data sets, models and losses, as the tests name them by `_target_`."""
+
+import os
+import random
+import signal
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+
+class Plane(Dataset):
+    """Noisy points of a plane, as float64 NumPy values with a scalar target."""
+
+    def __init__(self, size=400, jitter=0.0):
+        generator = torch.Generator().manual_seed(size)
+        self.x = torch.randn(size, 4, generator=generator).double().numpy()
+        self.y = self.x @ [1, -2, 0.5, 0] + 0.1 * torch.randn(size, generator=generator).numpy()
+        self.jitter = jitter
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index] + self.jitter * (random.random() + torch.rand(()).item()), self.y[
+            index
+        ]
+
+
+def blobs(size=300):
+    labels = torch.arange(size) % 3
+    generator = torch.Generator().manual_seed(0)
+    return TensorDataset(torch.randn(size, 4, generator=generator) + 2 * labels[:, None], labels)
+
+
+class Numbers(Dataset):
+    """Each input is its own index."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.tensor([float(index)]), index % 2
+
+
+class NumberStream(IterableDataset):
+    def __init__(self, size, shuffle=None):
+        self.numbers, self.shuffle = Numbers(size), shuffle
+
+    def __iter__(self):
+        order = list(range(len(self.numbers)))
+        if self.shuffle:
+            {"global": random, "own": random.SystemRandom()}[self.shuffle].shuffle(order)
+        return (self.numbers[index] for index in order)
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        while True:
+            x = torch.randn(4)
+            yield x, int(x[0] > 0)
+
+
+class Net(nn.Sequential):
+    def __init__(self, outputs=1, batch_norm=False, dropout=0.0):
+        norm = nn.BatchNorm1d(16) if batch_norm else nn.Identity()
+        super().__init__(
+            nn.Linear(4, 16), norm, nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, outputs)
+        )
+
+
+class Scaled(Net):
+    """Has a parameter that no rule covers."""
+
+    def __init__(self, outputs=1):
+        super().__init__(outputs)
+        self.scale = nn.Parameter(torch.ones(outputs))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+class SignallingLoss(nn.Module):
+    """Sends this process the signal in $SEND ("NAME:CALL") in the middle of a step."""
+
+    def __init__(self, classify=False):
+        super().__init__()
+        self.loss = nn.CrossEntropyLoss() if classify else nn.MSELoss()
+        self.calls = iter(range(10**9))
+
+    def forward(self, outputs, targets):
+        name, _, call = os.environ.get("SEND", ":-1").partition(":")
+        if self.training and next(self.calls) == int(call):
+            os.kill(os.getpid(), signal.Signals[name])
+        return self.loss(outputs, targets)
+
+
+def root_mean_square(outputs, targets):
+    """Not a mean over examples, so chunks would change its gradient."""
+    return (outputs - targets).square().mean().sqrt()

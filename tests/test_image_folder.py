@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import noisebatch
+from noisebatch.data import image_folder
+from noisebatch.data.decoding import decode
+from noisebatch.data.splits import Holdout
+
+COLOURS = {"café au lait": (200, 150, 100), "train": (10, 20, 220)}
+
+
+def fill(root, count=20, colours=COLOURS):
+    for name, colour in colours.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            shade = tuple(value + index for value in colour)
+            suffix = ("png", "PNG", "JPG", "bmp")[index % 4]
+            Image.new("RGB", (8 + index, 30 - index), shade).save(
+                root / name / f"{index} é.{suffix}"
+            )
+    return root
+
+
+def load(root, memory_gb=1):
+    return image_folder.load(Holdout(), str(root), 8, memory_gb, workers=0)
+
+
+def test_clutter_is_ignored_and_a_class_may_be_called_train(tmp_path):
+    root = fill(tmp_path)
+    for clutter in (".DS_Store", "train/._0.png", "train/Thumbs.db", ".git/a.png", "notes/a.txt"):
+        (root / clutter).parent.mkdir(exist_ok=True)
+        (root / clutter).write_text("not an image")
+    splits = load(root)
+    assert splits.spec.classes == list(COLOURS)
+    assert (splits.train.size, splits.val.size, splits.test.size) == (32, 4, 4)
+
+
+def test_given_splits_keep_the_training_folder_s_labels(tmp_path):
+    fill(tmp_path / "Train", colours={"cafe\u0301": (0, 0, 0), "tea": (99, 0, 0), "a": (9, 9, 9)})
+    fill(tmp_path / "test", 3, {"tea": (99, 0, 0)})
+    fill(tmp_path / "valid", 2, {"caf\u00e9": (0, 0, 0)})
+    splits = load(tmp_path)
+    assert splits.train.size == 60
+    assert next(splits.test.batches(9)).targets.tolist() == [2, 2, 2]
+    assert next(splits.val.batches(9)).targets.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: Image.new("L", (5, 9), 80), (80, 80, 80)),
+        (lambda: Image.new("1", (4, 4), 1), (255, 255, 255)),
+        (lambda: Image.new("RGB", (9, 5), (255, 0, 0)).convert("P"), (255, 0, 0)),
+        (lambda: Image.new("RGBA", (4, 4), (10, 20, 30, 255)), (10, 20, 30)),
+        (lambda: Image.new("RGBA", (4, 4), (0, 0, 0, 0)), (255, 255, 255)),
+        (lambda: Image.new("LA", (4, 4), (0, 0)), (255, 255, 255)),
+        (lambda: Image.fromarray(np.full((4, 4), 80 * 257, np.uint16)), (80, 80, 80)),
+    ],
+)
+def test_every_mode_decodes_to_what_it_shows(tmp_path, make, expected):
+    make().save(tmp_path / "image.png")
+    assert (decode(tmp_path / "image.png", 4) == expected).all()
+
+
+def test_a_rotated_photograph_is_set_upright(tmp_path):
+    upright = Image.fromarray(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90).save(tmp_path / "image.png", exif=exif)
+    assert (decode(tmp_path / "image.png", 4) == np.asarray(upright)).all()
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+def test_a_corrupt_image_is_named_before_training(tmp_path, train, memory_gb):
+    broken = fill(tmp_path / "images") / "train" / "2 é.JPG"
+    broken.write_bytes(broken.read_bytes()[:-20])
+    run = train(f"data=image_folder data.path=images data.memory_gb={memory_gb}", fails=True)
+    assert run.stderr.startswith(f"error: cannot read the image {broken}")
+    assert run.stderr.count("\n") == 1
+    assert not run.folder.exists()
+
+
+def test_streamed_images_train_exactly_as_those_in_memory(tmp_path, train):
+    root = fill(tmp_path / "images")
+    command = "data=image_folder data.path=images data.image_size=8 data.crop=1 data.flip=true"
+    command += " budget.steps=15 controller.batch_size=8 controller.min_batch=4 optimizer.lr=0.02"
+    held = train(command)
+    held.assert_same_run_as(train(command, "data.memory_gb=0"))
+
+    model = noisebatch.load_model(held.folder)
+    files = [root / name / "3 é.bmp" for name in COLOURS]
+    assert model.predict(files) == model.classes == list(COLOURS)
+    pixels = torch.from_numpy(np.stack([decode(file, 8) for file in files])).permute(0, 3, 1, 2)
+    torch.testing.assert_close(model(pixels), model(files))
+    torch.testing.assert_close(model(pixels / 255), model(files))
