@@ -28,8 +28,11 @@ study: $(INSTALLED)
 	$(BIN)/python -m noisebatch.report $(OUT)
 
 bench: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/throughput.py $(if $(DATA),"$(DATA)")
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/batch_norm.py $(if $(DATA),"$(DATA)")
 
 $(INSTALLED): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

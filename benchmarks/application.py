@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 from noisebatch import train
+from noisebatch.data import downloads, image_folder
+from noisebatch.data.splits import Holdout
 from noisebatch.run_folder import RunFolder, read_json
 
 
@@ -19,3 +21,14 @@ def run(*overrides, folder=None):
         with mock.patch.object(sys, "argv", arguments), contextlib.redirect_stdout(io.StringIO()):
             train.main()
         return read_json(RunFolder(path).summary)
+
+
+def cifar10_settings(path):
+    """CIFAR-10 from an image folder or, if there is none, from its download."""
+    return ["data=image_folder", f"data.path='{path}'"] if path else ["data=cifar10"]
+
+
+def cifar10(path):
+    if path:
+        return image_folder.load(Holdout(), path, image_size=32, memory_gb=4, workers=2)
+    return downloads.cifar10(Holdout(), None, "~/.cache/noisebatch")

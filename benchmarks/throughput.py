@@ -14,22 +14,16 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import textbook
-from application import run
+from application import cifar10, cifar10_settings, run
 
-from noisebatch.data import downloads, image_folder
-from noisebatch.data.splits import Holdout
-
-ROUNDS = 7
+ROUNDS = 5
 STEPS = {64: 50, 448: 10}
 
 
 @cache
 def textbook_data(path):
     multiprocessing.set_start_method(None, force=True)  # workers start as they would in a script
-    if path:
-        splits = image_folder.load(Holdout(), path, image_size=32, memory_gb=4, workers=2)
-    else:
-        splits = downloads.cifar10(Holdout(), None, "~/.cache/noisebatch")
+    splits = cifar10(path)
     train, spec = splits.train, splits.spec
     return textbook.Images(train.inputs.numpy(), train.targets.tolist(), spec.mean, spec.std)
 
@@ -40,7 +34,7 @@ def textbook_rate(path, size, workers):
 
 def noisebatch_rate(path, size):
     summary = run(
-        *(["data=image_folder", f"data.path='{path}'"] if path else ["data=cifar10"]),
+        *cifar10_settings(path),
         "device=cpu",
         "controller=fixed",
         f"controller.batch_size={size}",

@@ -14,6 +14,7 @@ from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.models.resnet import ResNet
 from noisebatch.models.transformer import Transformer
+from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.meter import ENGINES
 from noisebatch.spec import DataSpec
 
@@ -144,9 +145,10 @@ def test_forming_shares_in_blocks_changes_nothing(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_reads_from_the_device_once(name):
+def test_a_step_reads_from_the_device_once(name, monkeypatch):
     """Counted on the CPU, by the calls that would make a GPU wait."""
     calls = []
+    monkeypatch.setattr(WeightedMean, "is_plain", lambda _: False)  # as it is on a GPU
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -158,5 +160,6 @@ def test_a_step_reads_from_the_device_once(name):
     with Watch():
         measure_noise(model, cross_entropy, x, y, 8)
     waits = {"_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal"}
-    backward_pass = calls[: len(calls) - calls[::-1].index("dot")]
-    assert not waits & set(backward_pass)
+    until_the_reading = calls[: len(calls) - calls[::-1].index("linalg_vector_norm")]
+    assert "linalg_vector_norm" in until_the_reading
+    assert not waits & set(until_the_reading)

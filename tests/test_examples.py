@@ -33,6 +33,7 @@ def test_gpt2_matches_a_plain_loop(left_out, replayed):
         [oracle.flat_gradient(plain, plain(**piece).loss) for piece in pieces],
         [int((piece["labels"][:, 1:] >= 0).sum()) for piece in pieces],
         examples=16,
+        population=16,
     )
     fit(module, DataLoader(rows, 16), monitor := NoiseMonitor(4))
     oracle.assert_matches(monitor.reading, expected)

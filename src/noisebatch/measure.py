@@ -86,7 +86,7 @@ def measure_noise(
         )
         loss = loss_of(model, (inputs, targets))
         meter.see_loss(loss)
-        backward(loss * scale)
+        backward(loss if scaler is None else loss * scale)
         meter.finish()
         synced = distributed and bool(model.require_backward_grad_sync)
         reading = meter.read(scale, dataset_size, averaged_over_ranks=synced)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from noisebatch.noise.layout import Groups, map_tensors
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.meter import NoiseMeter
+from noisebatch.noise.norms import widen
 from noisebatch.noise.sandbox import (
     backward,
     random_state,
@@ -19,7 +20,6 @@ from noisebatch.noise.sandbox import (
     state_restored,
     weights_swapped,
 )
-from noisebatch.noise.tally import widen
 
 LossFunction = Callable[[Any, Any], Tensor]
 Observer = Callable[[Any, Any], None]  # sees each chunk's outputs and targets

@@ -115,11 +115,11 @@ class AdaptiveBatch(NoiseMonitor):
         self.steps += 1
         self._discard()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         _restore_gradient_hooks(pl_module)
         super().on_train_batch_end(trainer, pl_module, *args)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         _restore_gradient_hooks(pl_module)
         self._discard()
 

@@ -105,7 +105,7 @@ class NoiseMonitor(NoiseCallback):
             if not trainer.fit_loop._should_accumulate():
                 self._on_window_backpropagated(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.meter.abandon_pass()  # training_step may have returned None
         if not trainer.fit_loop._should_accumulate():
             self._on_window_end()
@@ -114,7 +114,7 @@ class NoiseMonitor(NoiseCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.meter.abandon_pass()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.meter.reset()
 
     def _batches_in_step(self, trainer: Trainer) -> int:
@@ -137,8 +137,8 @@ class NoiseMonitor(NoiseCallback):
     def _log(self, trainer: Trainer) -> None:
         """`self.log` would cost more than the measurement does."""
         trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self._unlogged.items()})
-        due = trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0
-        if due and self._unlogged:
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if self._unlogged and interval and trainer.global_step % interval == 0:
             for logger in trainer.loggers:
                 logger.log_metrics(dict(self._unlogged), step=trainer.global_step - 1)
             self._unlogged = {}

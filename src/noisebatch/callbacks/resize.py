@@ -36,7 +36,7 @@ class BatchResizer(NoiseCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.data.batch_size = self.batch_size
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.objective.meter = self.meter if self.measuring else None
 
     def on_before_optimizer_step(

@@ -36,4 +36,4 @@ class CNN(nn.Sequential):
             nn.Dropout(dropout),
             nn.Linear(hidden, spec.outputs),
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)

@@ -19,5 +19,7 @@ class MLP(nn.Sequential):
         super().__init__(*layers, nn.Linear(features, spec.outputs))
 
     def forward(self, input: Tensor) -> Tensor:
-        outputs: Tensor = super().forward(input.reshape(len(input), -1))
-        return outputs
+        values = input.reshape(len(input), -1)
+        for layer in self:
+            values = layer(values)
+        return values

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from noisebatch.noise.norms import squared_norm, widen
 from noisebatch.noise.sandbox import Losses, backward, sandbox, weights_swapped
-from noisebatch.noise.tally import squared_norm, widen
 from noisebatch.noise.taps import uncompiled
 
 LONGEST_INTERVAL = 24  # readings; each calibration costs one more forward and backward pass

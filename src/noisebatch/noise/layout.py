@@ -25,6 +25,10 @@ class Groups:
         for start in range(0, self.examples, self.size):
             yield slice(start, min(start + self.size, self.examples))
 
+    @property
+    def sizes(self) -> list[int]:
+        return [rows.stop - rows.start for rows in self]
+
     def stack(self, rows: Tensor) -> Tensor:
         """(examples, rows, ...) → (micro-batches, rows, ...), padded with zeros."""
         if missing := -self.examples % self.size:
@@ -54,6 +58,8 @@ class RowLayout:
 
     def arrange(self, tensor: Tensor, row_dims: int, examples: int) -> Tensor:
         """→ (examples, rows of each, *the dimensions after the first `row_dims`)."""
+        if row_dims == 1 and self.part == "whole":
+            return tensor.unsqueeze(1)
         features = tensor.shape[row_dims:]
         if self.part == "inner":
             tensor = tensor.unflatten(self.axis, (-1, examples)).movedim(self.axis + 1, 0)

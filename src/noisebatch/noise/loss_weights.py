@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisebatch.noise.tally import widen
+from noisebatch.noise.norms import widen
 
 _MEAN_REDUCTION = 1
 
@@ -36,13 +36,24 @@ class WeightedMean:
                 pending.extend(child for child, _ in node.next_functions)
         return WeightedMean(found[0]) if len(found) == 1 else None
 
+    def is_plain(self) -> bool:
+        """Whether all targets are known to count alike. A GPU is not asked, as that would wait."""
+        node = self.node
+        total = node._saved_total_weight
+        return (
+            node._saved_weight is None
+            and total.is_cpu
+            and total.item() == node._saved_target.numel()
+        )
+
     def total(self) -> Tensor:
         # The node's own total is rounded to the logits' type.
         return self.row_weights().sum()
 
     def row_weights(self) -> Tensor:
         """One weight for each target."""
-        targets, class_weights = self.node._saved_target, self.node._saved_weight
+        targets: Tensor = self.node._saved_target
+        class_weights = self.node._saved_weight
         ignored = (self.node._saved_ignore_index + 2**63) % 2**64 - 2**63  # stored unsigned
         counted: Tensor = targets != ignored
         if class_weights is None:
@@ -51,6 +62,7 @@ class WeightedMean:
 
     def row_fingerprints(self) -> Tensor:
         """One number for each target, which changes when its example does."""
-        scores, targets = self.node._saved_self.detach(), self.node._saved_target
+        scores = self.node._saved_self.detach()
+        targets: Tensor = self.node._saved_target
         finite = torch.nan_to_num(widen(scores), neginf=0)
         return finite.mean(min(1, finite.ndim - 1)) + targets.clamp(min=-1)

@@ -1,6 +1,7 @@
 """The meter: watches the passes that make up one step, then gives their reading."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,13 +14,14 @@ from noisebatch.errors import InputError
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.layout import Groups
 from noisebatch.noise.loss_weights import WeightedMean
+from noisebatch.noise.norms import norm, widen
 from noisebatch.noise.one_pass import OnePass
 from noisebatch.noise.probe import LOSS, Plan, Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.replay import replay
 from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.noise.sandbox import Losses
-from noisebatch.noise.tally import Tally, reading_from_sums, squared_norm, widen
+from noisebatch.noise.tally import Tally, reading_from_sums
 
 log = logging.getLogger("noisebatch")
 
@@ -90,7 +92,7 @@ class NoiseMeter:
         self._tally: Tally | None = None
         self._names: list[str] = []
         self._parameters: list[Tensor] = []
-        self._sum_squares: Tensor | None = None
+        self._settled_norms: Tensor | None = None
         self._calibrating = False
 
     def start(
@@ -135,8 +137,8 @@ class NoiseMeter:
                 shape = tuple(example_weights.shape)
                 raise InputError(f"weights must have shape ({examples},), one each; got {shape}")
             given = groups.stack(widen(example_weights)[:, None]).sum(1)
-        layouts = plan.rows if plan.tappable and self.engine != "loop" else None
-        listener = OnePass(model, self._parameters, groups, layouts, several_losses)
+        taps = plan if plan.tappable and self.engine != "loop" else None
+        listener = OnePass(model, self._parameters, groups, taps, several_losses)
         self._pass = _Pass(model, batch, losses, plan, groups, listener, scale, given)
 
     def see_loss(self, loss: Tensor) -> None:
@@ -144,7 +146,11 @@ class NoiseMeter:
         assert self._pass is not None
         watched = self._pass
         watched.listener.listening = True
-        if watched.given_weights is None and (mean := WeightedMean.inside(loss)):
+        if (
+            watched.given_weights is None
+            and (mean := WeightedMean.inside(loss))
+            and not mean.is_plain()
+        ):
             rows, groups = mean.row_weights(), watched.groups
             layout = watched.plan.rows.get((LOSS, rows.ndim))
             if len(groups) == 1:
@@ -159,18 +165,20 @@ class NoiseMeter:
         watched, self._pass = self._pass, None
         listener, groups = watched.listener, watched.groups
         listener.close()
-        self.planner.stale |= listener.met_new_layer
-        zeros = widen(self._parameters[0].new_zeros(len(groups)))
-        weights = watched.given_weights if watched.seen_weights is None else watched.seen_weights
-        if weights is None:
-            weights = groups.stack(zeros.new_ones(groups.examples, 1)).sum(1)
-        weights = weights.to(zeros)
-        weights = torch.nan_to_num(weights / weights.sum()) * weight
-        squares = torch.stack([listener.squares.get(p, zeros).to(zeros) for p in self._parameters])
-        tally = Tally.of(squares, weights, groups.examples)
+        self.planner.stale |= listener.plan_is_stale
+        norms = self._stack([listener.norms.get(p) for p in self._parameters], len(groups))
+        found = watched.given_weights if watched.seen_weights is None else watched.seen_weights
+        weights: Tensor | list[float]
+        if found is None and isinstance(weight, float):
+            weights = [weight * size / groups.examples for size in groups.sizes]
+        else:
+            found = norms.new_tensor(groups.sizes) if found is None else found.to(norms)
+            weights = torch.nan_to_num(found / found.sum()) * weight
+        tally = Tally.of(norms, weights, groups.examples)
         if not listener.missed.isdisjoint(self._parameters):
             self._replay_missed(watched, tally)
-        tally.squares.div_(watched.scale**2)
+        if isinstance(watched.scale, Tensor) or watched.scale != 1:
+            tally.squares.div_(watched.scale**2)
         self._tally = tally if self._tally is None else tally + self._tally
 
     def normalize(self) -> None:
@@ -187,7 +195,7 @@ class NoiseMeter:
 
     def settle(self, scale: Tensor | float = 1.0) -> None:
         """Call before adding a term that is common to all micro-batches, such as a penalty."""
-        self._sum_squares = self._gradient_squares() / scale**2
+        self._settled_norms = self._gradient_norms(scale)
 
     def read(
         self,
@@ -206,16 +214,19 @@ class NoiseMeter:
             return None
         if averaged_over_ranks:
             tally = tally.averaged_over_ranks()
-        final = self._gradient_squares() / scale**2
-        settled = final if self._sum_squares is None else self._sum_squares
-        counts = torch.cat([tally.weight[None], tally.counts.to(final)])
-        pending = [counts, tally.squares, settled, final / tally.weight**2]
-        values = torch.cat([*pending, self.calibration.pending(final)]).cpu().double()
-        weight, micro_batches, examples = values[:3].tolist()
-        sums = values[3:-1].view(3, -1)
+        final = self._gradient_norms(scale)
+        settled = final if self._settled_norms is None else self._settled_norms
+        paired = [self.calibration.pending(final)] * self._calibrating
+        values = torch.cat([tally.totals, tally.squares, settled, final, *paired]).tolist()
+        (weight, micro_batches, examples), count = values[:3], len(final)
 
-        def reading(slots: slice | list[int], calibration: float) -> Reading:
-            squares, sum_square, mean_square = sums[:, slots].sum(1).tolist()
+        def reading(slots: Sequence[int], calibration: float) -> Reading:
+            squares = sum(values[3 + slot] for slot in slots)
+            sum_square, final_square = (
+                sum(values[start + slot] * values[start + slot] for slot in slots)
+                for start in (3 + count, 3 + 2 * count)
+            )
+            mean_square = final_square / weight**2 if weight > 0 else math.nan
             return reading_from_sums(
                 squares=squares,
                 sum_square=sum_square,
@@ -229,12 +240,12 @@ class NoiseMeter:
 
         ratio = 1.0
         if self._calibrating:
-            uncorrected = reading(slice(None), ratio).example_variance
+            uncorrected = reading(range(count), ratio).example_variance
             self.calibration.observe(
-                uncorrected, values[-1].item(), self._parameters, round(examples), weight * scale
+                uncorrected, values[-1], self._parameters, round(examples), weight * scale
             )
             ratio = self.calibration.ratio
-        result = reading(slice(None), ratio)
+        result = reading(range(count), ratio)
         if self.per_layer:
             layers = _slots_by_layer(self._names).items()
             result = replace(result, layers={name: reading(slots, ratio) for name, slots in layers})
@@ -282,11 +293,17 @@ class NoiseMeter:
                 ", ".join(new),
             )
 
-    def _gradient_squares(self) -> Tensor:
-        zero = widen(self._parameters[0].new_zeros(()))
-        with torch.autocast(zero.device.type, enabled=False):
-            squares = [zero if p.grad is None else squared_norm(p.grad) for p in self._parameters]
-        return torch.stack([square.to(zero) for square in squares])
+    def _gradient_norms(self, scale: Tensor | float) -> Tensor:
+        norms = self._stack([None if p.grad is None else norm(p.grad) for p in self._parameters])
+        return norms / scale if isinstance(scale, Tensor) or scale != 1 else norms
+
+    def _stack(self, values: list[Any], *shape: int) -> Tensor:
+        """One row for each parameter, with zeros for those that had no gradient."""
+        first = self._parameters[0]
+        if any(value is None or value.device != first.device for value in values):
+            zeros = widen(first.new_zeros(shape))
+            values = [zeros if value is None else value.to(first.device) for value in values]
+        return torch.stack(values)
 
 
 def _slots_by_layer(names: Sequence[str]) -> dict[str, list[int]]:

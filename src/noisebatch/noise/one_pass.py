@@ -1,18 +1,18 @@
 """The one-pass engine: every micro-batch's squared share, out of the ordinary backward pass."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from noisebatch.noise.layout import Groups, RowLayout
+from noisebatch.noise.norms import squared_norm
+from noisebatch.noise.probe import Plan
 from noisebatch.noise.rules import LayerCall
-from noisebatch.noise.shares import Shares, Stacked, squares_of_sum
-from noisebatch.noise.tally import squared_norm
-from noisebatch.noise.taps import Tap, TapKey, tapped
+from noisebatch.noise.shares import Shares, Stacked, norms_of_sum
+from noisebatch.noise.taps import Tap, tapped
 
 _ANY_ROWS = RowLayout(0, "outer")
 
@@ -24,7 +24,7 @@ class OnePass:
     check lands in `missed`, to be measured by replay. With one micro-batch no tap is needed.
 
     Args:
-        layouts: where each layer's examples lie, or None to tap nothing.
+        plan: where each layer's examples lie, or None to tap nothing.
         several_losses: more than one backward pass will add to the same shares.
     """
 
@@ -33,16 +33,17 @@ class OnePass:
         model: nn.Module,
         parameters: Sequence[Tensor],
         groups: Groups,
-        layouts: Mapping[TapKey, RowLayout | None] | None,
+        plan: Plan | None,
         several_losses: bool,
     ) -> None:
         self.listening = False  # gradients that the loss takes for its own use do not count
-        self.squares: dict[Tensor, Tensor] = {}
+        self.norms: dict[Tensor, Tensor] = {}
         self.missed: set[Tensor] = set()
-        self.met_new_layer = False
+        self.plan_is_stale = False
         # ‖gradient‖² of the missed parameters, where a single backward call gave all of it.
         self.missed_squares: dict[Tensor, Tensor] = {}
-        self._groups, self._layouts, self._several_losses = groups, layouts or {}, several_losses
+        self._groups, self._several_losses = groups, several_losses
+        self._layouts, self._reused = (plan.rows, plan.reused) if plan else ({}, frozenset())
         self._shares: defaultdict[Tensor, list[Shares]] = defaultdict(list)
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._from_taps: dict[Tensor, Tensor] = {}
@@ -51,16 +52,19 @@ class OnePass:
         self._undo = ExitStack()
         for parameter in parameters:
             self._undo.callback(parameter.register_hook(partial(self._arrive, parameter)).remove)
-        if layouts is not None and len(groups) > 1:
+        if plan is not None and len(groups) > 1:
             self._undo.enter_context(tapped(model, self))
 
     def close(self) -> None:
         self._undo.close()
         self._stand_ins.clear()
         for parameter in list(self._shares):
-            self._square(parameter)
+            self._take_norms(parameter)
 
-    def stand_in(self, parameter: Tensor) -> Tensor:
+    def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
+        """Where several taps share a parameter, an alias of it collects their sum."""
+        if tap.name not in self._reused:
+            return parameter
         if parameter not in self._stand_ins:
             alias = self._stand_ins[parameter] = parameter.view_as(parameter)
             alias.register_hook(partial(self._from_taps.__setitem__, parameter))
@@ -71,7 +75,7 @@ class OnePass:
         layout = self._layouts.get(tap.key)
         if layout is None or not layout.fits(tap.row_shape, groups.examples):
             # The gradient is still needed, so treat all rows as one example.
-            self.met_new_layer |= tap.key not in self._layouts
+            self.plan_is_stale |= tap.key not in self._layouts
             self.missed.update(tap.parameters.values())
             groups, layout, row_dims = Groups(1, 1), _ANY_ROWS, row_dims + 1
             inputs, output_grads = inputs[None], output_grads[None]
@@ -80,12 +84,17 @@ class OnePass:
             layout.arrange(inputs, row_dims, groups.examples),
             layout.arrange(output_grads, row_dims, groups.examples),
             groups,
+            tap.kept,
             tap.feeds_batch_norm,
         )
         gradients = []
         for slot, parameter in tap.parameters.items():
             shares = tap.rule.weight(call) if slot == "weight" else tap.rule.bias(call)
-            gradients.append(shares.total().to(parameter.dtype))
+            gradients.append(total := shares.total().to(parameter.dtype))
+            if tap.name not in self._reused:
+                self.plan_is_stale |= parameter in self._from_taps
+                # While it is held here, autograd cannot add another gradient to it in place.
+                self._from_taps[parameter] = total
             if self.listening and parameter in self._parameters:
                 self._shares[parameter].append(shares)
         return gradients
@@ -109,12 +118,9 @@ class OnePass:
         elif parameter in self.missed:
             self.missed_squares[parameter] = squared_norm(gradient)
         self._seen.add(parameter)
-        self._square(parameter)
+        self._take_norms(parameter)
 
-    def _square(self, parameter: Tensor) -> None:
+    def _take_norms(self, parameter: Tensor) -> None:
         parts = self._shares.pop(parameter, None)
         if parts and parameter not in self.missed:
-            with torch.no_grad():
-                self.squares[parameter] = squares_of_sum(
-                    parts, len(self._groups), parameter.numel()
-                )
+            self.norms[parameter] = norms_of_sum(parts, len(self._groups), parameter.numel())

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from noisebatch.noise.layout import BatchLayout, RowLayout, tensors_in
 from noisebatch.noise.loss_weights import WeightedMean
+from noisebatch.noise.norms import widen
 from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.noise.sandbox import Losses, backward, sandbox
-from noisebatch.noise.tally import widen
 from noisebatch.noise.taps import SecondOrderError, Tap, TapKey, tapped, uncompiled
 
 LOSS = "<loss>"
@@ -33,12 +33,14 @@ class Plan:
             did not reach, or did not move, is absent.
         tappable: False if the loss differentiates a gradient, which taps cannot follow.
         mixes_examples: some layer's inputs depend on more than one example.
+        reused: the layers whose parameters take part in more than one call.
     """
 
     batch: BatchLayout
     rows: dict[TapKey, RowLayout | None]
     tappable: bool = True
     mixes_examples: bool = False
+    reused: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,17 @@ def _fingerprint(tensor: Tensor, row_shape: torch.Size) -> Tensor:
 class _Recorder:
     def __init__(self) -> None:
         self.traces: defaultdict[TapKey, list[_Trace]] = defaultdict(list)
+        self.users: defaultdict[Tensor, list[str]] = defaultdict(list)
 
-    def stand_in(self, parameter: Tensor) -> Tensor:
+    def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
         return parameter
 
     def gradients(self, tap: Tap, inputs: Tensor, output_grads: Tensor) -> list[None]:
         tolerance = HALF_PRECISION_TOLERANCE if output_grads.element_size() < 4 else TOLERANCE
         prints = (_fingerprint(tensor, tap.row_shape) for tensor in (inputs, output_grads))
         self.traces[tap.key].append(_Trace(next(prints), next(prints), tolerance))
+        for parameter in tap.parameters.values():
+            self.users[parameter].append(tap.name)
         return [None] * len(tap.parameters)
 
 
@@ -76,11 +81,11 @@ def _freeze_batch_statistics(model: nn.Module) -> None:
         layer.training = False
         if layer.running_mean is None:
             like = next(model.parameters())
-            layer.running_mean = like.new_zeros(layer.num_features)  # type: ignore[call-overload]
-            layer.running_var = like.new_ones(layer.num_features)  # type: ignore[call-overload]
+            layer.running_mean = like.new_zeros(layer.num_features)
+            layer.running_var = like.new_ones(layer.num_features)
 
 
-def _record(model: nn.Module, losses: Losses, batch: Any) -> dict[TapKey, list[_Trace]]:
+def _record(model: nn.Module, losses: Losses, batch: Any) -> _Recorder:
     recorder = _Recorder()
     with sandbox(model), tapped(model, recorder):
         _freeze_batch_statistics(model)
@@ -89,7 +94,7 @@ def _record(model: nn.Module, losses: Losses, batch: Any) -> dict[TapKey, list[_
                 rows = mean.row_fingerprints().cpu().double()
                 recorder.traces[LOSS, rows.ndim].append(_Trace(rows, torch.zeros_like(rows)))
             backward(loss)
-    return recorder.traces
+    return recorder
 
 
 def _stayed(before: Tensor, after: Tensor, tolerance: float, up_to_scale: bool = False) -> bool:
@@ -113,15 +118,11 @@ def _judge(before: _Trace, after: _Trace, kept: Tensor) -> _Verdict:
     def passing(old: Tensor, new: Tensor, tolerance: float, scaled: bool) -> list[RowLayout] | None:
         if _stayed(old, new, tolerance, scaled) or not old.isfinite().all():
             return None
-        return [
-            layout
-            for layout in candidates
-            if _stayed(
-                *(layout.arrange(rows, rows.ndim, len(kept))[kept] for rows in (old, new)),
-                tolerance=tolerance,
-                up_to_scale=scaled,
-            )
-        ]
+
+        def others(rows: Tensor, layout: RowLayout) -> Tensor:
+            return layout.arrange(rows, rows.ndim, len(kept))[kept]
+
+        return [c for c in candidates if _stayed(others(old, c), others(new, c), tolerance, scaled)]
 
     by_inputs = passing(before.inputs, after.inputs, TOLERANCE, False)
     by_grads = passing(before.grads, after.grads, before.grad_tolerance, True)
@@ -140,7 +141,9 @@ def _test_layout(
     replaced, donors = order[: count // 2], order[count - count // 2 :]
     same = torch.arange(count, device="cpu")
     altered = same.index_put((replaced,), donors)
-    before, after = (_record(model, losses, layout.take(batch, i)) for i in (same, altered))
+    first, second = (_record(model, losses, layout.take(batch, i)) for i in (same, altered))
+    before, after = first.traces, second.traces
+    reused = frozenset(name for names in first.users.values() if len(names) > 1 for name in names)
     rows: dict[TapKey, RowLayout | None] = {}
     objections, mixed = 0, False
     for key, traces in before.items():
@@ -155,7 +158,7 @@ def _test_layout(
     # Rows may be shuffled on the way, but where the loss keeps them apart, the layout is right.
     if any(name == LOSS and found for (name, _), found in rows.items()):
         objections = 0
-    return Plan(layout, rows, mixes_examples=mixed), objections
+    return Plan(layout, rows, mixes_examples=mixed, reused=reused), objections
 
 
 def _order_matters(model: nn.Module, losses: Losses, batch: Any, layout: BatchLayout) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import BatchLayout, Groups
 from noisebatch.noise.loss_weights import WeightedMean
+from noisebatch.noise.norms import squared_norm, widen
 from noisebatch.noise.sandbox import Losses, backward, sandbox
-from noisebatch.noise.tally import squared_norm, widen
 from noisebatch.noise.taps import uncompiled
 
 

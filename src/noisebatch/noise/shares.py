@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from noisebatch.noise.tally import squared_norm, widen
+from noisebatch.noise.norms import flatten_rows, row_norms, widen
 
 # Shares are formed this many numbers at a time, so memory never holds micro-batches × parameters.
 BLOCK_ELEMENTS = 1 << 21
@@ -24,8 +24,8 @@ class Shares(Protocol):
     def total(self) -> Tensor:
         """The sum of all shares: the gradient."""
 
-    def squares(self) -> Tensor:
-        """Each share's squared norm."""
+    def norms(self) -> Tensor:
+        """Each share's norm."""
 
 
 def _blocks(count: int, elements: int) -> Iterator[slice]:
@@ -33,10 +33,13 @@ def _blocks(count: int, elements: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def _row_squares(block: Tensor) -> Tensor:
-    if len(block) == 1:
-        return squared_norm(block)[None]
-    return widen(block).square().sum(tuple(range(1, block.ndim))) if block.ndim > 1 else block**2
+def _row_sum(stacked: Tensor) -> Tensor:
+    """`stacked.sum(0)`, which for a channels-last weight would be slow and change the layout."""
+    if stacked.is_contiguous():
+        return stacked.sum(0)
+    total = torch.empty_like(stacked[0])
+    torch.sum(flatten_rows(stacked), 0, out=flatten_rows(total[None])[0])
+    return total
 
 
 class Stacked:
@@ -49,14 +52,14 @@ class Stacked:
         return self.stacked[groups]
 
     def total(self) -> Tensor:
-        return self.stacked.sum(0)
+        return _row_sum(self.stacked)
 
-    def squares(self) -> Tensor:
-        return _row_squares(self.stacked)
+    def norms(self) -> Tensor:
+        return row_norms(self.stacked)
 
 
 class Blockwise:
-    """Shares that are formed a block at a time. One sweep gives the total and the squares."""
+    """Shares that are formed a block at a time. One sweep gives the total and the norms."""
 
     def __init__(self, block: Callable[[slice], Tensor], count: int, elements: int) -> None:
         self.block = block
@@ -64,18 +67,18 @@ class Blockwise:
 
     @cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
-        total, squares = None, []
+        total, norms = None, []
         for groups in self._slices:
             block = widen(self.block(groups))
-            total = block.sum(0) if total is None else total.add_(block.sum(0))
-            squares.append(_row_squares(block))
+            total = _row_sum(block) if total is None else total.add_(_row_sum(block))
+            norms.append(row_norms(block))
         assert total is not None
-        return total, torch.cat(squares)
+        return total, torch.cat(norms)
 
     def total(self) -> Tensor:
         return self._sweep[0]
 
-    def squares(self) -> Tensor:
+    def norms(self) -> Tensor:
         return self._sweep[1]
 
 
@@ -98,9 +101,10 @@ class Factored:
     def total(self) -> Tensor:
         return self.left.flatten(0, 1).T @ self.right.flatten(0, 1)
 
-    def squares(self) -> Tensor:
+    def norms(self) -> Tensor:
         left, right = widen(self.left), widen(self.right)
-        return ((left @ left.mT) * (right @ right.mT)).sum((1, 2))
+        grams = torch.bmm(left, left.mT).mul_(torch.bmm(right, right.mT))
+        return grams.sum((1, 2)).clamp_(min=0).sqrt_()
 
 
 def outer_products(left: Tensor, right: Tensor) -> Shares:
@@ -114,19 +118,19 @@ def outer_products(left: Tensor, right: Tensor) -> Shares:
     return formed(shares.block, count, height * width)
 
 
-def squares_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
-    """Squared norms where a parameter was used more than once: add first, then square."""
+def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
+    """Norms where a parameter was used more than once: add first, then square."""
     if len(parts) == 1:
-        return parts[0].squares()
+        return parts[0].norms()
     factored = [part for part in parts if isinstance(part, Factored)]
     if len(factored) == len(parts) and not factored[0].left.is_mps:
         # The parts may nearly cancel, which float32 Gram matrices cannot resolve.
         left = torch.cat([part.left for part in factored], 1)
         right = torch.cat([part.right for part in factored], 1)
-        return outer_products(left.double(), right.double()).squares().to(widen(left).dtype)
+        return outer_products(left.double(), right.double()).norms().to(widen(left).dtype)
 
     def block(groups: slice) -> Tensor:
         first, *others = (widen(part.block(groups)) for part in parts)
         return sum(others, first)
 
-    return torch.cat([_row_squares(block(groups)) for groups in _blocks(count, elements)])
+    return torch.cat([row_norms(block(groups)) for groups in _blocks(count, elements)])

@@ -1,26 +1,12 @@
 """The sums behind a reading, and the formulas that turn them into one."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from noisebatch.noise.reading import Reading
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """Sixteen bits are too few for sums of squares."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def squared_norm(tensor: Tensor) -> Tensor:
-    if tensor.is_sparse:
-        tensor = tensor.coalesce().values()
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    flat = widen(tensor).reshape(-1)
-    return torch.dot(flat, flat)
 
 
 @dataclass(frozen=True)
@@ -31,31 +17,46 @@ class Tally:
     """
 
     squares: Tensor  # Σ ‖s_i‖² / w_i, one entry for each parameter
-    weight: Tensor  # Σ w_i
-    counts: Tensor  # micro-batches that have any weight, and examples
+    totals: Tensor  # Σ w_i, the micro-batches that have any weight, and the examples
 
     @classmethod
-    def of(cls, share_squares: Tensor, weights: Tensor, examples: int) -> "Tally":
-        """From ‖s_i‖², shaped (parameters, micro-batches), and w_i."""
-        counted = weights > 0
-        inverse = torch.where(counted, weights.reciprocal(), 0)
-        counts = torch.stack([counted.sum(), weights.new_full((), examples, dtype=torch.long)])
-        return cls((share_squares * inverse).sum(1), weights.sum(), counts)
+    def of(cls, share_norms: Tensor, weights: Tensor | list[float], examples: int) -> "Tally":
+        """From ‖s_i‖, shaped (parameters, micro-batches), and w_i."""
+        if isinstance(weights, list):
+            known = [*(1 / w for w in weights), sum(weights), len(weights), examples]
+            values = torch.tensor(known, dtype=share_norms.dtype, device="cpu")
+            values = values.to(share_norms.device, non_blocking=True)
+            inverse, totals = values[:-3], values[-3:]
+        else:
+            counted = weights > 0
+            inverse = torch.where(counted, weights.reciprocal(), 0)
+            totals = torch.stack([weights.sum(), counted.sum(), weights.new_full((), examples)])
+        return cls((share_norms.square() * inverse).sum(1), totals)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.totals[0]
 
     def normalized(self) -> "Tally":
         """The tally after the gradient has been divided by the total weight."""
-        return replace(self, squares=self.squares / self.weight, weight=self.weight / self.weight)
+        return self._divided(self.weight)
 
     def __add__(self, other: "Tally") -> "Tally":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Tally(*(ours + theirs.to(ours) for ours, theirs in pairs))
+        return Tally(
+            self.squares + other.squares.to(self.squares),
+            self.totals + other.totals.to(self.totals),
+        )
 
     def averaged_over_ranks(self) -> "Tally":
         """The tally of the gradient that DDP leaves: the mean of the ranks' own."""
-        sums = torch.cat([self.squares, self.weight[None], self.counts.to(self.weight)])
+        sums = torch.cat([self.squares, self.totals])
         torch.distributed.all_reduce(sums)
-        means = sums[:-2] / torch.distributed.get_world_size()
-        return Tally(means[:-1], means[-1], sums[-2:].long())
+        return Tally(sums[:-3], sums[-3:])._divided(torch.distributed.get_world_size())
+
+    def _divided(self, divisor: Tensor | int) -> "Tally":
+        return Tally(
+            self.squares / divisor, torch.cat([self.totals[:1] / divisor, self.totals[1:]])
+        )
 
 
 def reading_from_sums(

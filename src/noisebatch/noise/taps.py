@@ -30,6 +30,7 @@ class Tap:
     rule: Rule
     row_shape: torch.Size
     parameters: dict[str, Tensor]
+    kept: Any  # what the rule keeps from the forward pass
     feeds_batch_norm: bool = False
 
     @property
@@ -38,7 +39,7 @@ class Tap:
 
 
 class Listener(Protocol):
-    def stand_in(self, parameter: Tensor) -> Tensor:
+    def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
         """The tensor that receives a tap's gradient for this parameter."""
 
     def gradients(self, tap: Tap, inputs: Tensor, output_grads: Tensor) -> Sequence[Tensor | None]:
@@ -91,8 +92,9 @@ def _tapped_forward(
         output = forward(layer, *args, **kwargs)
     finally:
         slots.update(trained)
-    tap = Tap(name, layer, rule, output.shape[: rule.row_dims(layer, output)], dict(trained))
-    stand_ins = map(listener.stand_in, trained.values())
+    row_shape = output.shape[: rule.row_dims(layer, output)]
+    tap = Tap(name, layer, rule, row_shape, dict(trained), rule.keep(output))
+    stand_ins = [listener.stand_in(tap, parameter) for parameter in trained.values()]
     return _TapFunction.apply(output, inputs.detach(), tap, listener, *stand_ins)
 
 

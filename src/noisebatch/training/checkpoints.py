@@ -38,10 +38,10 @@ def load_tensors(path: Path) -> dict[str, Any]:
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, *_: Any, **__: Any) -> None:
         save_tensors(checkpoint | {"format": FORMAT}, Path(path))
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:  # type: ignore[override]
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         checkpoint = load_tensors(Path(path))
         if checkpoint["format"] > FORMAT:
             raise InputError(f"{path} was written by a newer noisebatch; upgrade to resume it")
@@ -74,7 +74,7 @@ class Checkpointer(Callback):
             set_random_state(self._random_state)
             self.saved_step = self.recorder.learner.spent.steps
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         recorder = self.recorder
         trainer.should_stop |= self.signal is not None
         healthy = recorder.row["loss"] <= BLOW_UP * max(abs(recorder.first_loss or 0), 1)

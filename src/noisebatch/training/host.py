@@ -15,13 +15,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_host(device: Settings) -> None:
-    available = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-    if device["name"] in available and not available[device["name"]]():
-        raise InputError(f"device={device['name']}: PyTorch finds no such GPU here; use device=cpu")
+    name = device["name"]
+    if name in ("cuda", "mps") and not getattr(torch, name).is_available():
+        raise InputError(f"device={name}: PyTorch finds no such GPU here; use device=cpu")
     if device["threads"] is not None:
         torch.set_num_threads(device["threads"])
     _quieten_libraries()
-    _keep_freed_memory()
+    keep_freed_memory()
 
 
 def _quieten_libraries() -> None:
@@ -32,7 +32,7 @@ def _quieten_libraries() -> None:
     warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc gives large blocks back to the system, and then every step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -31,7 +31,7 @@ class ProgressBar(Callback):
             dynamic_ncols=True,
         )
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         assert self._bar is not None
         learner, bar = self.recorder.learner, self._bar
         self._shown |= self.recorder.row
@@ -43,7 +43,7 @@ class ProgressBar(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._close()
 
     def _close(self) -> None:

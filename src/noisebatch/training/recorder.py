@@ -55,7 +55,7 @@ class Recorder(Callback):
         trainer.should_stop = self.finished
         self._clock = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         assert self.journal is not None
         learner, spent, now = self.learner, self.learner.spent, time.perf_counter()
         spent.seconds += now - self._clock

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from typing import Any
 
 from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, Trainer, seed_everything
@@ -24,7 +25,7 @@ from noisebatch.training.recorder import Recorder
 from noisebatch.training.rehearsal import Rehearsal
 from noisebatch.training.summary import closing_lines, summarize
 
-_FULL_PRECISION_NAMES = {"16": "16-mixed", "bf16": "bf16-mixed"}
+_FULL_PRECISION_NAMES: dict[str, Any] = {"16": "16-mixed", "bf16": "bf16-mixed"}
 
 
 def train(settings: Settings, folder: RunFolder, overrides: list[str], resume: bool) -> float:
@@ -107,7 +108,7 @@ class Run(Callback):
             enable_model_summary=False,
         )
 
-    def on_fit_start(self, *_: object) -> None:  # type: ignore[override]
+    def on_fit_start(self, *_: object) -> None:
         """The rehearsal has passed, so the folder now becomes a run."""
         if self.overrides is not None:
             write_json(self.folder.data_spec, {"format": FORMAT, **asdict(self.data.splits.spec)})

@@ -12,7 +12,7 @@ from torchmetrics import MeanSquaredError, Metric
 
 from noisebatch.config.build import Settings, blaming, build_own, factory
 from noisebatch.errors import InputError
-from noisebatch.noise.tally import widen
+from noisebatch.noise.norms import widen
 from noisebatch.spec import DataSpec
 
 IGNORED = -100  # torch's default `ignore_index`
@@ -29,7 +29,8 @@ class Accuracy:
 
     def __init__(self, ignored: int) -> None:
         self._ignored = ignored
-        self.reset()
+        self._right: Tensor | int = 0
+        self._counted: Tensor | int = 0
 
     def update(self, outputs: Tensor, targets: Tensor) -> None:
         predicted = outputs > 0 if outputs.shape == targets.shape else outputs.argmax(1)
@@ -41,8 +42,7 @@ class Accuracy:
         return torch.as_tensor(self._right).cpu().double() / int(self._counted)
 
     def reset(self) -> None:
-        self._right: Tensor | int = 0
-        self._counted: Tensor | int = 0
+        self._right = self._counted = 0
 
 
 def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from noisebatch.noise.layout import Groups
+from noisebatch.noise.norms import widen
 from noisebatch.noise.shares import Shares, Stacked
-from noisebatch.noise.tally import widen
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,22 @@ class LayerCall:
     inputs: Tensor
     output_grads: Tensor
     groups: Groups
+    kept: Any = None
     feeds_batch_norm: bool = False
+
+    @cached_property
+    def grad_sums(self) -> Tensor:
+        """The output gradients of a layer with channels, summed in each micro-batch."""
+        return channel_sums(self.output_grads, self.groups)
 
 
 class Rule(ABC):
     def supports(self, layer: Any) -> bool:
         return True
+
+    def keep(self, output: Tensor) -> Any:
+        """Anything from the forward pass that saves work later."""
+        return None
 
     @abstractmethod
     def row_dims(self, layer: Any, output: Tensor) -> int:
@@ -40,7 +51,10 @@ class Rule(ABC):
 
 def channel_sums(values: Tensor, groups: Groups) -> Tensor:
     """(examples, rows, channels, *space) → (micro-batches, channels)."""
-    per_example = widen(values).sum((1, *range(3, values.ndim)))
+    space = range(3, values.ndim)
+    if groups.examples % groups.size == 0:
+        return widen(values).unflatten(0, (-1, groups.size)).sum((1, 2, *(d + 1 for d in space)))
+    per_example = widen(values).sum((1, *space))
     return groups.stack(per_example[:, None]).sum(1)
 
 

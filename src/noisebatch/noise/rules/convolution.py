@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
+from noisebatch.noise.norms import widen
+from noisebatch.noise.rules.base import LayerCall, Rule, register
 from noisebatch.noise.shares import Shares, Stacked, formed
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
@@ -25,7 +26,7 @@ class ConvolutionRule(Rule):
         layer, groups, grads = call.layer, call.groups, call.output_grads
         inputs, padding = _padded(layer, call.inputs.to(grads.dtype))
         weight = layer.weight.detach().to(grads.dtype)
-        micro_batches = list(groups)
+        rows = groups.size * grads.shape[1]
 
         def weight_grad(inputs: Tensor, grads: Tensor, weight: Tensor, copies: int) -> Tensor:
             result: Tensor = torch.ops.aten.convolution_backward.default(
@@ -35,10 +36,8 @@ class ConvolutionRule(Rule):
             return result
 
         def one_by_one(block: slice) -> Tensor:
-            parts = [
-                weight_grad(inputs[rows].flatten(0, 1), grads[rows].flatten(0, 1), weight, 1)
-                for rows in micro_batches[block]
-            ]
+            pieces = (tensor.flatten(0, 1).split(rows)[block] for tensor in (inputs, grads))
+            parts = [weight_grad(x, d, weight, 1) for x, d in zip(*pieces, strict=True)]
             # Stacked in the weight's memory order, so that nothing is transposed.
             order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
             stacked = torch.stack([part.permute(order) for part in parts])
@@ -49,19 +48,24 @@ class ConvolutionRule(Rule):
             copies = block.stop - block.start
             wide = [groups.stack(t)[block].transpose(0, 1).flatten(1, 2) for t in (inputs, grads)]
             shape = (copies * len(weight), *weight.shape[1:])
-            return weight_grad(*wide, weight.new_empty(shape), copies).unflatten(0, (copies, -1))
+            stacked = weight_grad(wide[0], wide[1], weight.new_empty(shape), copies)
+            return stacked.view(copies, *weight.shape)
 
         products = groups.size * grads[0].numel() * weight[0].numel()
         block = one_by_one if grads.is_cpu and products >= SMALL_CALL else as_groups
         if not call.feeds_batch_norm:
             return formed(block, len(groups), weight.numel())
-        sums, means = channel_sums(grads, groups), _input_means(call)
+        sums, means = call.grad_sums, _input_means(call)
         # BatchNorm removes the inputs' mean. The sums add up to zero, so the total is unchanged.
         sums = (sums - sums.mean(0)).view(*sums.shape, *[1] * (weight.ndim - 1))
-        return formed(lambda i: block(i) - sums[i] * means, len(groups), weight.numel())
+        return formed(
+            lambda i: widen(block(i)).addcmul_(sums[i], means, value=-1),
+            len(groups),
+            weight.numel(),
+        )
 
     def bias(self, call: LayerCall) -> Shares:
-        return Stacked(channel_sums(call.output_grads, call.groups))
+        return Stacked(call.grad_sums)
 
 
 def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -76,6 +80,8 @@ def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 def _input_means(call: LayerCall) -> Tensor:
     """Each input channel's mean, shaped to broadcast over the weight."""
     layer, inputs = call.layer, call.inputs
-    means = channel_sums(inputs, call.groups).sum(0) * (layer.in_channels / inputs.numel())
+    means: Tensor = widen(inputs).mean((0, 1, *range(3, inputs.ndim)))
+    if layer.groups == 1:
+        return means.view(-1, *[1] * len(layer.kernel_size))
     means = means.view(layer.groups, -1).repeat_interleave(layer.out_channels // layer.groups, 0)
     return means.view(*means.shape, *[1] * len(layer.kernel_size))

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from noisebatch.noise.norms import row_norms, widen
 from noisebatch.noise.rules.base import LayerCall, Rule, register
 from noisebatch.noise.shares import Shares, formed
-from noisebatch.noise.tally import widen
 
 
 @register(nn.Embedding)
@@ -43,11 +43,11 @@ class LookedUpRows:
         ids, grads = self.ids.reshape(1, -1), self.grads.flatten(0, 1)[None]
         return _add_rows(ids, grads, self.vocabulary)[0]
 
-    def squares(self) -> Tensor:
+    def norms(self) -> Tensor:
         # Equal ids get the same slot. Unlike `unique`, this does not wait for a GPU.
         ids = self.ids.contiguous()
         slots = torch.searchsorted(ids.sort(1).values, ids)
-        return _add_rows(slots, self.grads, ids.shape[1]).square().sum((1, 2))
+        return row_norms(_add_rows(slots, self.grads, ids.shape[1]))
 
 
 def _add_rows(ids: Tensor, grads: Tensor, height: int) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from noisebatch.noise.norms import widen
 from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
 from noisebatch.noise.shares import Shares, Stacked
-from noisebatch.noise.tally import widen
 
 
 def uses_batch_statistics(layer: nn.Module) -> bool:
@@ -51,7 +51,7 @@ class ChannelNormRule(Rule):
         return Stacked(channel_sums(products, call.groups))
 
     def bias(self, call: LayerCall) -> Shares:
-        return Stacked(channel_sums(call.output_grads, call.groups))
+        return Stacked(call.grad_sums)
 
 
 @register(nn.GroupNorm)
@@ -67,3 +67,22 @@ class BatchNormRule(ChannelNormRule):
             return functional.batch_norm(inputs, None, None, training=True, eps=layer.eps)
         mean, variance = widen(layer.running_mean), widen(layer.running_var)
         return functional.batch_norm(inputs, mean, variance, eps=layer.eps)
+
+    def keep(self, output: Tensor) -> Any:
+        """The batch's mean and inverse deviation, where autograd holds them as plain tensors."""
+        node: Any = output.grad_fn
+        if node is None or node.name() != "NativeBatchNormBackward0" or not node._saved_training:
+            return None
+        kept = [
+            getattr(saved, "data", None)
+            for saved in (node._raw_saved_result1, node._raw_saved_result2)
+        ]
+        plain = all(isinstance(t, Tensor) and t.shape == output.shape[1:2] for t in kept)
+        return kept if plain else None
+
+    def weight(self, call: LayerCall) -> Shares:
+        if call.kept is None:
+            return super().weight(call)
+        mean, inverse_deviation = call.kept
+        products = channel_sums(widen(call.inputs) * call.output_grads, call.groups)
+        return Stacked((products - mean * call.grad_sums) * inverse_deviation)

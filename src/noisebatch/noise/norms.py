@@ -1,0 +1,49 @@
+"""Norms that stay accurate for millions of numbers, in any memory layout."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+_NARROW = (torch.float16, torch.bfloat16)
+LONG_SUM = 1 << 16  # a running float32 sum of more squares than this loses digits
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Sixteen bits are too few for sums of squares."""
+    return tensor.float() if tensor.dtype in _NARROW or not tensor.is_floating_point() else tensor
+
+
+def flatten_rows(stacked: Tensor) -> Tensor:
+    """(rows, *shape) → (rows, numbers), each row in the order that it has in memory."""
+    if stacked.ndim == 2:
+        return stacked
+    if not stacked.is_contiguous():
+        stacked = stacked.permute(0, *sorted(range(1, stacked.ndim), key=stacked.stride)[::-1])
+    return stacked.reshape(len(stacked), -1)
+
+
+def row_norms(stacked: Tensor) -> Tensor:
+    rows = flatten_rows(widen(stacked))
+    length = rows.shape[1]
+    if length > LONG_SUM:  # two short sums, which also keeps every core busy
+        piece = math.gcd(length, 3 * 5 * 512)
+        if piece < 16:
+            return rows.square().sum(1).sqrt()
+        rows = vector_norm(rows.unflatten(1, (-1, piece)), dim=2)
+    norms: Tensor = vector_norm(rows, dim=1)
+    return norms
+
+
+def norm(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    result: Tensor = (
+        vector_norm(widen(tensor)) if tensor.numel() <= LONG_SUM else row_norms(tensor[None])[0]
+    )
+    return result
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    return norm(tensor).square()
