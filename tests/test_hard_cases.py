@@ -182,10 +182,11 @@ def test_a_sequence_first_batch(make, count):
 
 def test_a_branch_that_first_runs_later_is_not_left_out():
     model = Net(lambda m, x: m.a(x) if x[0, 0] < 50 else m.b(x) @ m.a.weight, a=dense(), b=dense())
+    model.double()  # the offset raises the SNR to 30,000, which float32 cannot resolve
     for offset in (0, 100, 100):
-        x, y = torch.randn(N, N) + offset, torch.randn(N, N)
+        x, y = torch.randn(N, N).double() + offset, torch.randn(N, N).double()
         expected = oracle.loop(model, functional.l1_loss, x, y, 2)
-        oracle.assert_matches(measure_noise(model, functional.l1_loss, x, y, 2), expected, 1e-3)
+        oracle.assert_matches(measure_noise(model, functional.l1_loss, x, y, 2), expected)
 
 
 @pytest.mark.parametrize("engine", ["one_pass", "loop"])

@@ -53,7 +53,8 @@ def channel_sums(values: Tensor, groups: Groups) -> Tensor:
     """(examples, rows, channels, *space) → (micro-batches, channels)."""
     space = range(3, values.ndim)
     if groups.examples % groups.size == 0:
-        return widen(values).unflatten(0, (-1, groups.size)).sum((1, 2, *(d + 1 for d in space)))
+        grouped: Tensor = widen(values).unflatten(0, (-1, groups.size))
+        return grouped.sum((1, 2, *(d + 1 for d in space)))
     per_example = widen(values).sum((1, *space))
     return groups.stack(per_example[:, None]).sum(1)
 
