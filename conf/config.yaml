@@ -5,8 +5,8 @@ defaults:
   - optimizer: sgd
   - schedule: constant
   - device: auto
-  - data: digits
   - model: cnn
+  - data: digits
   - loss: auto
   - metric: auto
   - experiment: null
@@ -17,6 +17,11 @@ noise:
   engine: auto
   every: 1
   per_layer: false
+
+# (l2 / 2) |w|^2 + l1 |w|_1 is added to the mean loss. Biases are left out.
+penalty:
+  l2: 0
+  l1: 0
 
 # The run ends at the first limit that it reaches. With none named, that is 300 steps.
 budget:

@@ -11,14 +11,15 @@ from torch import nn
 from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.noise.meter import NoiseMeter
-from noisebatch.objective import Batch, Objective, Term
+from noisebatch.objective import Batch, Objective
 from noisebatch.spec import DataSpec
+from noisebatch.terms import PLAIN, Term
 
 SPEC = DataSpec("image", [3, 9, 9], 5)
 MODELS = {"cnn": lambda: CNN(SPEC, (8, 16, 16), 32), "mlp": lambda: MLP(SPEC, (64, 32))}
 
 
-def measure(model, loss_fn, x, y, micro_batch, terms=(Term(),), population=None, **settings):
+def measure(model, loss_fn, x, y, micro_batch, terms=PLAIN, population=None, **settings):
     objective = Objective(model, loss_fn)
     objective.meter = NoiseMeter(micro_batch)
     vars(objective).update(settings)
@@ -92,7 +93,7 @@ def test_terms_are_added_before_they_are_squared(name, settings):
     here, there = copy.deepcopy(model).double(), copy.deepcopy(model)
     for parameter in there.parameters():
         parameter.data += 1e-3 * torch.randn_like(parameter)
-    terms = (Term(), Term(-1.0, [p.detach().clone() for p in there.parameters()]))
+    terms = (Term(), Term(-1.0, dict(zip(model.parameters(), there.parameters(), strict=True))))
     loss_fn = nn.CrossEntropyLoss()
     reading, _ = measure(model, loss_fn, x, y, 8, terms, **settings)
 

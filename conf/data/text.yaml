@@ -1,9 +1,14 @@
-defaults: [/schema/Text@_here_, _self_]
-name: text
-_target_: noisebatch.data.text.load
-path: ???
-context: 64
-encoding: utf-8-sig
-val_fraction: 0.05
-test_fraction: 0.05
-split_seed: 0
+# @package _global_
+defaults:
+  - /schema/Text@data
+  - _self_
+  - override /model: transformer
+data:
+  name: text
+  _target_: noisebatch.data.text.load
+  path: ???
+  context: 64
+  encoding: utf-8-sig
+  val_fraction: 0.05
+  test_fraction: 0.05
+  split_seed: 0

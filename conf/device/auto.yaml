@@ -1,5 +1,5 @@
 defaults: [/schema/Device@_here_, _self_]
 name: auto
-precision: 32-true
+precision: ${if_in:${model.name},linear,64-true,32-true}
 threads: null
 chunk_size: null

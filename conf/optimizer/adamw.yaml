@@ -1,6 +1,6 @@
 defaults: [/schema/AdamW@_here_, _self_]
 name: adamw
-_target_: noisebatch.optim.plain.AdamW
+_target_: noisebatch.optim.adamw.AdamW
 lr: 0.001
 betas: [0.9, 0.999]
 eps: 1.0e-8

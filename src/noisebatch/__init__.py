@@ -22,6 +22,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("optim", "linear"):
+        return import_module(f"noisebatch.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'noisebatch' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

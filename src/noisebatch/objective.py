@@ -1,8 +1,7 @@
 """The only code that runs the model: a batch in, its gradient in `.grad`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +12,10 @@ from noisebatch.noise.layout import Groups, map_tensors
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.norms import widen
-from noisebatch.noise.sandbox import (
-    backward,
-    random_state,
-    set_random_state,
-    state_restored,
-    weights_swapped,
-)
+from noisebatch.noise.one_pass import OnePass
+from noisebatch.noise.probe import Planner
+from noisebatch.noise.sandbox import backward, gradient_of, state_restored
+from noisebatch.terms import PLAIN, Term, each_term
 
 LossFunction = Callable[[Any, Any], Tensor]
 Observer = Callable[[Any, Any], None]  # sees each chunk's outputs and targets
@@ -41,20 +37,14 @@ class Batch(NamedTuple):
         return taken
 
 
-@dataclass(frozen=True)
-class Term:
-    """`coefficient` times the batch's gradient at `weights`; None stands for the current ones."""
-
-    coefficient: float = 1.0
-    weights: Sequence[Tensor] | None = None
-
-
 class Objective:
     """A model and its mean loss.
 
     Attributes:
         chunk_size: the most examples that one forward pass takes; None for no limit.
         chunk_by_micro_batch: measure by running each micro-batch as a chunk of its own.
+        separable: the loss is known to be a mean over examples that do not affect each other, and
+            every parameter has a one-pass rule.
         meter: measures the gradients while it is set.
         scale: the loss scale of 16-bit training.
         grad_evals: single-example gradients computed so far.
@@ -64,24 +54,38 @@ class Objective:
         self.model, self.loss_fn = model, loss_fn
         self.chunk_size: int | None = None
         self.chunk_by_micro_batch = False
+        self.separable = False
         self.meter: NoiseMeter | None = None
         self.scale: Tensor | float = 1.0
         self.grad_evals = 0
+        self._planner = Planner()
 
     @property
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def backward(
-        self, batch: Batch, terms: Sequence[Term] = (Term(),), observe: Observer | None = None
+        self, batch: Batch, terms: Sequence[Term] = PLAIN, observe: Observer | None = None
     ) -> Tensor:
         """Set `.grad` to the sum of the terms, and return the first term's loss."""
+        if self._chunk_size(batch.size) < batch.size:
+            return self.backward_over([batch], batch.size, terms, observe)
         self.model.zero_grad()
-        chunks = Groups(batch.size, self._chunk_size(batch.size))
-        if len(chunks) == 1:
-            return self._backward_chunk(batch, terms, observe, whole_size=None)[0]
+        return self._backward_chunk(batch, terms, observe, whole_size=None)[0]
+
+    def backward_over(
+        self,
+        batches: Iterable[Batch],
+        examples: int,
+        terms: Sequence[Term] = PLAIN,
+        observe: Observer | None = None,
+    ) -> Tensor:
+        """The same for the mean loss over several batches, which hold `examples` in all."""
+        self.model.zero_grad()
         results = [
-            self._backward_chunk(batch.rows(rows), terms, observe, batch.size) for rows in chunks
+            self._backward_chunk(batch.rows(rows), terms, observe, examples)
+            for batch in batches
+            for rows in Groups(batch.size, self._chunk_size(batch.size))
         ]
         loss, weight = _weighted_mean(results)
         if isinstance(weight, Tensor):  # the loss has weights of its own
@@ -90,6 +94,55 @@ class Objective:
             if self.meter is not None:
                 self.meter.normalize()
         return loss
+
+    @contextmanager
+    def unmeasured(self) -> Iterator[None]:
+        meter, self.meter = self.meter, None
+        try:
+            yield
+        finally:
+            self.meter = meter
+
+    def block_gradients(
+        self, batch: Batch, block: int, observe: Observer
+    ) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        """The batch's loss, and the stacked gradients of each block's own mean loss."""
+        blocks, parameters = Groups(batch.size, block), self.parameters
+        fits = batch.size <= (self.chunk_size or batch.size)
+        if self.separable and fits and (found := self._in_one_pass(batch, blocks, observe)):
+            return found
+        losses: list[tuple[Tensor, Tensor | float]] = []
+        stacked = {p: p.new_empty(len(blocks), *p.shape) for p in parameters}
+        with self.unmeasured():
+            for index, rows in enumerate(blocks):
+                part = batch.rows(rows)
+                losses.append((self.backward(part, observe=observe), part.size))
+                for parameter in parameters:
+                    stacked[parameter][index] = gradient_of(parameter)
+        return _weighted_mean(losses)[0], stacked
+
+    def _in_one_pass(
+        self, batch: Batch, blocks: Groups, observe: Observer
+    ) -> tuple[Tensor, dict[Tensor, Tensor]] | None:
+        pair, parameters = (batch.inputs, batch.targets), self.parameters
+        plan = self._planner.plan_for(self.model, pair, partial(self._scaled_losses, PLAIN), 0)
+        taps = plan if plan.tappable else None
+        with closing(OnePass(self.model, parameters, blocks, taps, several_losses=True)) as shares:
+            outputs = self.model(batch.inputs)
+            loss = self.loss_fn(outputs, batch.targets)
+            mean = WeightedMean.inside(loss)
+            weighted = mean is not None and not bool((mean.row_weights() == 1).all())
+            shares.listening = True
+            backward(loss)
+            if weighted or shares.missed:
+                return None
+            stacked = {parameter: shares.formed_shares(parameter) for parameter in parameters}
+        factors = batch.size / torch.tensor(blocks.sizes, dtype=torch.float64)
+        observe(map_tensors(Tensor.detach, outputs), batch.targets)
+        self.grad_evals += batch.size
+        return loss.detach(), {
+            p: rows * factors.to(rows).view(-1, *[1] * p.ndim) for p, rows in stacked.items()
+        }
 
     def evaluate(self, batches: Iterable[Batch], observe: Observer | None = None) -> float:
         """The mean loss over whole data, in evaluation mode."""
@@ -159,16 +212,9 @@ class Objective:
     ) -> Iterator[tuple[Term, Any, Tensor]]:
         """Each term's outputs and loss. Its weights stay in place until the next is asked for."""
         inputs, targets = pair
-        stream = random_state() if len(terms) > 1 else None
-        for index, term in enumerate(terms):
-            with ExitStack() as stack:
-                if stream is not None and index:  # the same dropout masks for every term
-                    set_random_state(stream)
-                if term.weights is not None:
-                    stack.enter_context(state_restored(self.model))
-                    stack.enter_context(weights_swapped(self.parameters, term.weights))
-                outputs = self.model(inputs)
-                yield term, outputs, self.loss_fn(outputs, targets)
+        for term in each_term(terms, partial(state_restored, self.model)):
+            outputs = self.model(inputs)
+            yield term, outputs, self.loss_fn(outputs, targets)
 
 
 def _weight_of(loss: Tensor, examples: int) -> Tensor | float:

@@ -14,12 +14,13 @@ class DataSpec:
     Attributes:
         kind: `image` inputs are uint8 (channels, height, width), and are normalised with `mean`
             and `std`, which are on a scale of 0 to 1. `text` inputs are indices into
-            `classes`, the alphabet. `tensor` inputs reach the model as they are.
+            `classes`, the alphabet. `sparse` inputs are a pair (indices, values), padded with zero
+            values. `tensor` inputs reach the model as they are.
         input_shape: None if an input is not a single tensor.
         classes: their names, or None for regression.
     """
 
-    kind: Literal["image", "text", "tensor"]
+    kind: Literal["image", "text", "sparse", "tensor"]
     input_shape: list[int] | None
     outputs: int
     classes: list[str] | None = None
@@ -28,7 +29,7 @@ class DataSpec:
 
     def image_shape(self, model: str) -> tuple[int, int, int]:
         if self.input_shape is None or len(self.input_shape) != 3:
-            instead = "transformer" if self.kind == "text" else "mlp"
+            instead = {"text": "transformer", "sparse": "linear"}.get(self.kind, "mlp")
             raise InputError(
                 f"model={model} needs images shaped (channels, height, width), but the data's "
                 f"inputs have shape {self.input_shape}; try model={instead} or model=custom"
@@ -39,6 +40,8 @@ class DataSpec:
     def features(self, model: str) -> int:
         if self.kind == "text":
             raise InputError(f"model={model} cannot read text; try model=transformer")
+        if self.kind == "sparse" and model != "linear":
+            raise InputError(f"model={model} cannot read wide sparse rows; try model=linear")
         if self.input_shape is None:
             raise InputError(f"model={model} needs one tensor of numbers as its input")
         return math.prod(self.input_shape)

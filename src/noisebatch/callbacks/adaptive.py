@@ -51,7 +51,7 @@ class AdaptiveBatch(NoiseMonitor):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizer = trainer.optimizers[0]
-        if isinstance(optimizer, torch.optim.LBFGS) or hasattr(optimizer, "needs_closure"):
+        if isinstance(optimizer, torch.optim.LBFGS) or getattr(optimizer, "needs_closure", False):
             raise InputError(
                 f"AdaptiveBatch cannot hold back the steps of {type(optimizer).__name__}, which "
                 "evaluates the loss itself; use NoiseMonitor, or another optimizer"

@@ -23,10 +23,14 @@ def checked_settings(config: DictConfig) -> Settings:
     data = settings["data"]
     if data["val_fraction"] + data["test_fraction"] >= 1:
         raise InputError("data.val_fraction and data.test_fraction must add up to less than 1")
-    if data.get("path") is not None:
-        data["path"] = str(Path(data["path"]).expanduser().absolute())
-        if not Path(data["path"]).exists():
-            raise InputError(f"data.path: {data['path']} does not exist")
+    for key in ("path", "val_path", "test_path"):
+        if data.get(key) is not None and (key == "path" or data["name"] != "custom"):
+            data[key] = str(Path(data[key]).expanduser().absolute())
+            if not Path(data[key]).exists():
+                raise InputError(f"data.{key}: {data[key]} does not exist")
+    schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]
+    if schedule in ("convex", "strongly_convex") and optimizer != "sgd":
+        raise InputError(f"schedule={schedule} is a rule for optimizer=sgd, not for {optimizer}")
     build(settings, "controller", micro_batch=settings["noise"]["micro_batch"])
     checked: Settings = settings
     return checked

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
-from omegaconf import MISSING
+from omegaconf import MISSING, OmegaConf
 
 PRECISIONS = (
     *("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true"),
     *("32", "64", "bf16", "16"),
 )
+TASKS = ("auto", "classification", "regression")
 
 
 def rule(requirement: str, holds: Callable[[Any], bool]) -> Any:
@@ -70,14 +71,49 @@ class Controller(Option):
 
 @dataclass
 class Optimizer(Option):
-    lr: float = positive()
+    lr: float | None = positive()
     clip: float | None = positive()
 
 
 @dataclass
-class SGD(Optimizer):
+class Momentum(Optimizer):
     momentum: float = fraction()
     weight_decay: float = at_least(0)
+
+
+@dataclass
+class SGD(Momentum):
+    average: bool = MISSING
+
+
+@dataclass
+class SAM(Momentum):
+    rho: float = at_least(0)
+
+
+@dataclass
+class SVRG(Momentum):
+    iterate: str = one_of("last", "random")
+    alpha: float = between(0, 1)
+    final_alpha: float | None = between(0, 1)
+    round_passes: float = positive()
+
+
+@dataclass
+class SAGA(Momentum):
+    block_size: int | None = positive()
+    table_gb: float = positive()
+
+
+@dataclass
+class Katyusha(Optimizer):
+    convexity: float | None = at_least(0)
+    round_passes: float = positive()
+
+
+@dataclass
+class FISTA(Optimizer):
+    max_momentum: float | None = between(0, 1)
 
 
 @dataclass
@@ -95,6 +131,19 @@ class Schedule(Option):
 @dataclass
 class DecayingSchedule(Schedule):
     final: float = between(0, 1)
+
+
+@dataclass
+class ConvexSchedule(Option):
+    radius: float | None = positive()
+    gradient_bound: float | None = positive()
+    variance: float | None = at_least(0)
+
+
+@dataclass
+class StronglyConvexSchedule(Option):
+    smoothness: float | None = positive()
+    convexity: float | None = positive()
 
 
 @dataclass
@@ -140,14 +189,27 @@ class Text(Data):
 
 
 @dataclass
+class Svmlight(Data):
+    path: str = MISSING
+    val_path: str | None = MISSING
+    test_path: str | None = MISSING
+    task: str = one_of(*TASKS)
+
+
+@dataclass
 class OwnData(Data, Own):
     path: str | None = MISSING
     val: Any = MISSING
     test: Any = MISSING
-    task: str = one_of("auto", "classification", "regression")
+    task: str = one_of(*TASKS)
     num_classes: int | None = at_least(2)
     stream_holdout: int = positive()
     workers: int = between(0, 256)
+
+
+@dataclass
+class Linear(Option):
+    bias: bool = MISSING
 
 
 @dataclass
@@ -184,6 +246,12 @@ class Noise:
 
 
 @dataclass
+class Penalty:
+    l2: float = at_least(0)
+    l1: float = at_least(0)
+
+
+@dataclass
 class Budget:
     steps: int | None = positive()
     samples: int | None = positive()
@@ -213,6 +281,7 @@ class Config:
     loss: Any = MISSING
     metric: Any = MISSING
     noise: Noise = field(default_factory=Noise)
+    penalty: Penalty = field(default_factory=Penalty)
     budget: Budget = field(default_factory=Budget)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     evaluation: Evaluation = field(default_factory=Evaluation)
@@ -221,8 +290,13 @@ class Config:
     progress_bar: bool = MISSING
 
 
+def _choose(option: str, wanted: str, then: Any, otherwise: Any) -> Any:
+    return then if option in wanted.split() else otherwise
+
+
 def register() -> None:
-    """Make each class available to the YAML files as `/schema/<its name>`."""
+    """Give the YAML files each class, as `/schema/<its name>`, and `${if_in:x,a b,then,else}`."""
+    OmegaConf.register_new_resolver("if_in", _choose, replace=True)
     for name, value in globals().items():
         if isinstance(value, type) and value.__module__ == __name__:
             ConfigStore.instance().store(group="schema", name=name, node=value)

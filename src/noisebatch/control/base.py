@@ -63,6 +63,11 @@ class Controller(ABC):
         return int(self.clamp(max(size, 2)))  # one example would give no reading to grow on
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """The smallest and the largest batch that it can choose."""
+        return (self.min_batch, self.max_batch) if self.adapts else (self.batch_size,) * 2
+
+    @property
     def ceiling(self) -> int:
         """Where the batch comes to rest when the noise asks for ever more."""
         return self.max_batch

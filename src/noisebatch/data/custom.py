@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
 from noisebatch.data.memory import MemorySplit
-from noisebatch.data.splits import Holdout, Ids, Split, Splits
+from noisebatch.data.splits import Holdout, Split, Splits
 from noisebatch.data.streamed import CHUNK, IterableSplit, StreamedSplit
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import tensors_in
+from noisebatch.order import Ids
 from noisebatch.spec import DataSpec
 
 MAX_CLASSES = 1_000_000

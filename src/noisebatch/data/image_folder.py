@@ -13,10 +13,11 @@ from tqdm import tqdm
 
 from noisebatch.data.decoding import ImageFiles
 from noisebatch.data.images import Labelled, Pixels, image_spec, image_splits, statistics_sample
-from noisebatch.data.splits import Holdout, Ids, Splits
+from noisebatch.data.splits import Holdout, Splits
 from noisebatch.data.streamed import StreamedSplit
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import Groups
+from noisebatch.order import Ids
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"),

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from noisebatch.data.memory import MemorySplit
-from noisebatch.data.splits import Holdout, Ids, Splits
+from noisebatch.data.splits import Holdout, Splits
+from noisebatch.order import Ids
 from noisebatch.spec import DataSpec
 
 Pixels = NDArray[np.uint8]  # (examples, height, width, channels)

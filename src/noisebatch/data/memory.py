@@ -2,19 +2,20 @@
 
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from noisebatch.data.splits import Ids, Order
 from noisebatch.noise.layout import Groups
 from noisebatch.objective import Batch
+from noisebatch.order import Ids, Order
 
 
 class MemorySplit:
     """The examples `members` of two tensors, which other splits may share."""
 
-    def __init__(self, inputs: Tensor, targets: Tensor, members: Ids | None = None) -> None:
+    def __init__(self, inputs: Any, targets: Tensor, members: Ids | None = None) -> None:
         self.inputs, self.targets = inputs, targets
         self.members = torch.arange(len(targets)) if members is None else torch.from_numpy(members)
 
@@ -24,18 +25,24 @@ class MemorySplit:
 
     def fetch(self, ids: Tensor) -> Batch:
         rows = self.members[ids]
-        return Batch(self.inputs.index_select(0, rows), self.targets.index_select(0, rows), ids)
+        return Batch(self._inputs_at(rows), self.targets.index_select(0, rows), ids)
 
-    def reader(self, seed: int, position: int) -> "MemoryReader":
-        return MemoryReader(self, Order(self.size, seed), position)
+    def _inputs_at(self, rows: Tensor) -> Any:
+        return self.inputs.index_select(0, rows)
+
+    def reader(self, order: Order, position: int) -> "MemoryReader":
+        return MemoryReader(self, order, position)
 
     def batches(self, size: int) -> Iterator[Batch]:
         for rows in Groups(self.size, size):
             yield self.fetch(torch.arange(rows.start, rows.stop))
 
     def fingerprint(self) -> str:
+        return self._checksum(self.inputs)
+
+    def _checksum(self, *inputs: Tensor) -> str:
         checksum = 0
-        for tensor in (self.inputs, self.targets, self.members):
+        for tensor in (*inputs, self.targets, self.members):
             checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
         return f"{self.size} examples, checksum {checksum:08x}"
 

@@ -13,9 +13,11 @@ from noisebatch.data.splits import Split, Splits
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import map_tensors
 from noisebatch.objective import Batch
+from noisebatch.order import Order
 from noisebatch.spec import DataSpec
 
-AUGMENTATION_STREAM = 1
+AUGMENTATION_STREAM, PASS_STREAM = 1, 2
+PASS_BATCH = 256
 
 
 def prepare_inputs(inputs: Any, spec: DataSpec, dtype: torch.dtype) -> Any:
@@ -47,13 +49,15 @@ class ResizableData(LightningDataModule):
     Attributes:
         batch_size: the size of the next batch.
         position: examples drawn so far.
+        drawn_size: the size of the latest batch.
         limit: the last batch is cut so that `position` ends here.
     """
 
     def __init__(self, splits: Splits, seed: int, augmentation: Augmentation | None = None) -> None:
         super().__init__()
         self.splits, self.seed, self.augmentation = splits, seed, augmentation
-        self.batch_size = 1
+        self.order = Order(splits.train.size or 1, seed)
+        self.batch_size = self.drawn_size = 1
         self.position = 0
         self.limit: int | None = None
         self.smallest_batch = 1
@@ -67,20 +71,37 @@ class ResizableData(LightningDataModule):
 
     @property
     def wanted_size(self) -> int:
-        return min(self.batch_size, self.population or self.batch_size)
+        size, block = min(self.batch_size, self.population or self.batch_size), self.order.block
+        return size if size == self.population else max(size // block, 1) * block
 
     def draw(self) -> Batch:
         if self._reader is None:
-            self._reader = self.splits.train.reader(self.seed, self.position)
+            self._reader = self.splits.train.reader(self.order, self.position)
         size = self.wanted_size
         if self.limit is not None:
             size = min(size, max(self.limit - self.position, self.smallest_batch))
-        batch: Batch = self._reader.take(size)
-        if self.augmentation is not None:
-            key = (self.seed, AUGMENTATION_STREAM, self.position)
-            batch = batch._replace(inputs=self.augmentation(batch.inputs, key))
+        if self.order.block > 1:
+            size = self.order.examples_in(-(-size // self.order.block), self.position)
+        batch = self._augmented(self._reader.take(size), AUGMENTATION_STREAM, self.position)
         self.position += size
+        self.drawn_size = size
         return batch
+
+    def one_pass(self, like: Tensor) -> Iterator[Batch]:
+        """All training examples, as training sees them: shuffled, and augmented afresh."""
+        assert self.population is not None
+        # BatchNorm must meet batches like those that it trains on, and none of a single example.
+        size = self.drawn_size if self.smallest_batch > 1 else max(self.drawn_size, PASS_BATCH)
+        count = max(self.population // size, 1)
+        reader = self.splits.train.reader(Order(self.population, self.seed + self.position), 0)
+        for index in range(count):
+            batch = reader.take((self.population + index) // count)
+            yield self.prepare(self._augmented(batch, PASS_STREAM, self.position, index), like)
+
+    def _augmented(self, batch: Batch, *key: int) -> Batch:
+        if self.augmentation is None:
+            return batch
+        return batch._replace(inputs=self.augmentation(batch.inputs, (self.seed, *key)))
 
     def prepare(self, batch: Batch, like: Tensor) -> Batch:
         """Move a batch to a parameter's device, and give it the types that the model needs."""

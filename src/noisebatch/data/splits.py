@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from noisebatch.errors import InputError
 from noisebatch.objective import Batch
+from noisebatch.order import Ids, Order
 from noisebatch.spec import DataSpec
-
-Ids = NDArray[np.int64]
 
 
 class Reader(Protocol):
@@ -24,7 +22,7 @@ class Split(Protocol):
     def size(self) -> int | None:
         """None for a stream."""
 
-    def reader(self, seed: int, position: int) -> Reader:
+    def reader(self, order: Order, position: int) -> Reader:
         """Shuffled passes, starting after `position` examples."""
 
     def batches(self, size: int) -> Iterator[Batch]:
@@ -75,21 +73,3 @@ class Holdout:
             np.sort(order[test : test + val]),
             np.sort(order[:test]),
         )
-
-
-class Order:
-    """The endless series of example ids: one shuffled pass after another."""
-
-    def __init__(self, size: int, seed: int) -> None:
-        self._size, self._seed = size, seed
-        self._pass_number, self._pass = -1, np.empty(0, np.int64)
-
-    def ids(self, position: int, count: int) -> Ids:
-        number, offset = divmod(position, self._size)
-        if number != self._pass_number:
-            generator = np.random.default_rng((self._seed, number))
-            self._pass_number, self._pass = number, generator.permutation(self._size)
-        ids = self._pass[offset : offset + count]
-        if len(ids) == count:
-            return ids
-        return np.concatenate([ids, self.ids(position + len(ids), count - len(ids))])

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from noisebatch.data.splits import Ids, Order
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import Groups, map_tensors, tensors_in
 from noisebatch.noise.sandbox import random_streams_restored
 from noisebatch.objective import Batch
+from noisebatch.order import Ids, Order
 
 CHUNK = 64
 
@@ -112,9 +112,9 @@ class StreamedSplit(Dataset[Batch]):
             examples = [self.dataset[row] for row in self.members[ids].tolist()]
         return collate(examples, torch.from_numpy(ids))
 
-    def reader(self, seed: int, position: int) -> Regrouper:
-        order, (first, skip) = Order(self.size, seed), divmod(position, CHUNK)
-        keys = (((seed, n), order.ids(n * CHUNK, CHUNK)) for n in itertools.count(first))
+    def reader(self, order: Order, position: int) -> Regrouper:
+        first, skip = divmod(position, CHUNK)
+        keys = (((order.seed, n), order.ids(n * CHUNK, CHUNK)) for n in itertools.count(first))
         return Regrouper(_load(self, keys, self.workers), skip)
 
     def batches(self, size: int) -> Iterator[Batch]:
@@ -154,8 +154,8 @@ class IterableSplit:
             raise InputError("data._target_: the stream is empty")
         return collate(examples, torch.arange(len(examples)))
 
-    def reader(self, seed: int, position: int) -> Regrouper:
-        return Regrouper(_load(_Passes(self, seed, position), None, self.workers), skip=0)
+    def reader(self, order: Order, position: int) -> Regrouper:
+        return Regrouper(_load(_Passes(self, order.seed, position), None, self.workers), skip=0)
 
     def batches(self, size: int) -> Iterator[Batch]:
         return self.one_pass(0, chunk=size, skip=self.held_out)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from noisebatch.noise.norms import squared_norm, widen
-from noisebatch.noise.sandbox import Losses, backward, sandbox, weights_swapped
+from noisebatch.noise.sandbox import Losses, backward, gradient_of, sandbox, weights_swapped
 from noisebatch.noise.taps import uncompiled
 
 LONGEST_INTERVAL = 24  # readings; each calibration costs one more forward and backward pass
@@ -26,6 +26,7 @@ class Calibration:
         self._next_at = 1
         self._true = self._measured = 0.0
         self._first: dict[str, Any] | None = None  # the first batch of a pair
+        self._kept: list[Tensor] | None = None
         self._pair: tuple[Tensor, float] | None = None
 
     @property
@@ -45,8 +46,8 @@ class Calibration:
         first, self._first = self._first, None
         if first is None or [w.shape for w in first["weights"]] != [p.shape for p in parameters]:
             return
-        weights = [w.to(p) for w, p in zip(first["weights"], parameters, strict=True)]
-        with sandbox(model), uncompiled(), weights_swapped(parameters, weights):
+        weights = {p: w.to(p) for w, p in zip(first["weights"], parameters, strict=True)}
+        with sandbox(model), uncompiled(), weights_swapped(weights):
             for loss in losses(batch):
                 backward(loss)
             gradients = _gradients(parameters, scale)
@@ -58,18 +59,20 @@ class Calibration:
         """The completed pair's S, still on the device, so that it can travel with the reading."""
         return like.new_zeros(1) if self._pair is None else self._pair[0].to(like)[None]
 
-    def observe(
-        self,
-        variance: float,
-        true: float,
-        parameters: Sequence[Tensor],
-        examples: int,
-        scale: Tensor | float,
-    ) -> None:
-        """Take a batch's uncorrected S and the `pending` one.
+    def keep_gradient(self, parameters: Sequence[Tensor], scale: Tensor | float) -> None:
+        """Call while `.grad` holds `scale` times the batch's gradient, and nothing else."""
+        due = self._readings + 1 >= self._next_at
+        self._kept = _gradients(parameters, scale) if due else None
 
-        `.grad` must hold `scale` times the batch's gradient.
-        """
+    def drop_pair(self) -> None:
+        """The next batch will have another loss function, so it cannot complete the pair."""
+        self._first = None
+
+    def observe(
+        self, variance: float, true: float, parameters: Sequence[Tensor], examples: int
+    ) -> None:
+        """Take a batch's uncorrected S and the `pending` one."""
+        kept, self._kept = self._kept, None
         if self._pair is not None:
             measured = (self._pair[1] + variance) / 2
             self._pair = None
@@ -78,11 +81,11 @@ class Calibration:
                 self._true = MEMORY * self._true + true / measured
                 self._measured = MEMORY * self._measured + 1
         self._readings += 1
-        if self._readings >= self._next_at and math.isfinite(variance):
+        if kept is not None and math.isfinite(variance):
             self._next_at = self._readings + min(1 + self._readings // 6, LONGEST_INTERVAL)
             self._first = {
                 "weights": [parameter.detach().clone() for parameter in parameters],
-                "gradients": _gradients(parameters, scale),
+                "gradients": kept,
                 "examples": examples,
                 "variance": variance,
             }
@@ -99,7 +102,4 @@ class Calibration:
 
 
 def _gradients(parameters: Sequence[Tensor], scale: Tensor | float) -> list[Tensor]:
-    return [
-        widen(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()) / scale
-        for p in parameters
-    ]
+    return [widen(gradient_of(parameter)) / scale for parameter in parameters]

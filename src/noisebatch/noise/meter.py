@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from noisebatch.errors import InputError
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.layout import Groups
 from noisebatch.noise.loss_weights import WeightedMean
-from noisebatch.noise.norms import norm, widen
+from noisebatch.noise.norms import norm, row_norms, widen
 from noisebatch.noise.one_pass import OnePass
 from noisebatch.noise.probe import LOSS, Plan, Planner
 from noisebatch.noise.reading import Reading
@@ -93,6 +93,7 @@ class NoiseMeter:
         self._names: list[str] = []
         self._parameters: list[Tensor] = []
         self._settled_norms: Tensor | None = None
+        self._final_norms: Tensor | None = None
         self._calibrating = False
 
     def start(
@@ -118,12 +119,7 @@ class NoiseMeter:
             batch_axis: the batch's example axis, if it is known.
             scale: the loss scale, which `losses` includes.
         """
-        if not self._parameters:
-            wanted = set(model.parameters() if among is None else among)
-            trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p in wanted}
-            if not trained:
-                raise InputError("the model has no parameter that requires a gradient")
-            self._names, self._parameters = list(trained), list(trained.values())
+        self._find_parameters(model, among)
         plan = self.planner.plan_for(model, batch, losses, batch_axis)
         examples = plan.batch.count(batch)
         coupled = any(map(uses_batch_statistics, model.modules()))
@@ -140,6 +136,23 @@ class NoiseMeter:
         taps = plan if plan.tappable and self.engine != "loop" else None
         listener = OnePass(model, self._parameters, groups, taps, several_losses)
         self._pass = _Pass(model, batch, losses, plan, groups, listener, scale, given)
+
+    def _find_parameters(self, model: nn.Module, among: Collection[Tensor] | None) -> None:
+        if not self._parameters:
+            wanted = set(model.parameters() if among is None else among)
+            trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p in wanted}
+            if not trained:
+                raise InputError("the model has no parameter that requires a gradient")
+            self._names, self._parameters = list(trained), list(trained.values())
+
+    def take_gradients(
+        self, model: nn.Module, rows: Mapping[Tensor, Tensor], examples: int
+    ) -> None:
+        """In place of watching: take each micro-batch's gradient. `.grad` must be their mean."""
+        self._find_parameters(model, rows.keys())
+        norms = torch.stack([row_norms(rows[parameter]) for parameter in self._parameters])
+        count = norms.shape[1]
+        self._tally = Tally.of(norms / count, [1 / count] * count, examples)
 
     def see_loss(self, loss: Tensor) -> None:
         """Call with the loss, just before it is backpropagated."""
@@ -195,7 +208,17 @@ class NoiseMeter:
 
     def settle(self, scale: Tensor | float = 1.0) -> None:
         """Call before adding a term that is common to all micro-batches, such as a penalty."""
-        self._settled_norms = self._gradient_norms(scale)
+        if self._tally is not None and self._settled_norms is None:
+            self._settled_norms = self._norms([p.grad for p in self._parameters], scale)
+            if self._calibrating:
+                self.calibration.keep_gradient(self._parameters, self._tally.weight * scale)
+
+    def conclude(self, gradients: Mapping[Tensor, Tensor], scale: Tensor | float = 1.0) -> None:
+        """Take `grad_norm` from these gradients, and from `.grad` as it is now for the rest."""
+        if self._tally is not None and self._final_norms is None:
+            self.settle(scale)
+            whole = [gradients.get(p, p.grad) for p in self._parameters]
+            self._final_norms = self._norms(whole, scale)
 
     def read(
         self,
@@ -214,8 +237,12 @@ class NoiseMeter:
             return None
         if averaged_over_ranks:
             tally = tally.averaged_over_ranks()
-        final = self._gradient_norms(scale)
-        settled = final if self._settled_norms is None else self._settled_norms
+        if self._settled_norms is not None:
+            self.conclude({}, scale)
+        self.settle(scale)
+        settled = self._settled_norms
+        assert settled is not None
+        final = settled if self._final_norms is None else self._final_norms
         paired = [self.calibration.pending(final)] * self._calibrating
         values = torch.cat([tally.totals, tally.squares, settled, final, *paired]).tolist()
         (weight, micro_batches, examples), count = values[:3], len(final)
@@ -241,9 +268,7 @@ class NoiseMeter:
         ratio = 1.0
         if self._calibrating:
             uncorrected = reading(range(count), ratio).example_variance
-            self.calibration.observe(
-                uncorrected, values[-1], self._parameters, round(examples), weight * scale
-            )
+            self.calibration.observe(uncorrected, values[-1], self._parameters, round(examples))
             ratio = self.calibration.ratio
         result = reading(range(count), ratio)
         if self.per_layer:
@@ -293,8 +318,8 @@ class NoiseMeter:
                 ", ".join(new),
             )
 
-    def _gradient_norms(self, scale: Tensor | float) -> Tensor:
-        norms = self._stack([None if p.grad is None else norm(p.grad) for p in self._parameters])
+    def _norms(self, gradients: list[Tensor | None], scale: Tensor | float) -> Tensor:
+        norms = self._stack([None if each is None else norm(each) for each in gradients])
         return norms / scale if isinstance(scale, Tensor) or scale != 1 else norms
 
     def _stack(self, values: list[Any], *shape: int) -> Tensor:

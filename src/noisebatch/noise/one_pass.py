@@ -61,6 +61,13 @@ class OnePass:
         for parameter in list(self._shares):
             self._take_norms(parameter)
 
+    def formed_shares(self, parameter: Tensor) -> Tensor:
+        """All shares, stacked. They are kept until `close` if there are `several_losses`."""
+        count = len(self._groups)
+        parts = [part.block(slice(0, count)) for part in self._shares.pop(parameter, ())]
+        first, *others = parts or [parameter.new_zeros(count, *parameter.shape)]
+        return sum(others, first).to(parameter.dtype)
+
     def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
         """Where several taps share a parameter, an alias of it collects their sum."""
         if tap.name not in self._reused:

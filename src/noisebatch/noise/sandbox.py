@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -76,6 +76,24 @@ def state_restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def buffers_restored() -> Iterator[None]:
+    """Undo changes to the buffers of every module that is called, where the model is not known."""
+    saved: dict[nn.Module, Any] = {}
+
+    def lend_copies(module: nn.Module, _: Any) -> None:
+        if module._buffers and module not in saved:
+            saved[module] = module._buffers
+            module._buffers = {name: _scratch_copy(b) for name, b in module._buffers.items()}
+
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(lend_copies):
+            yield
+    finally:
+        for module, buffers in saved.items():
+            module._buffers = buffers
+
+
+@contextmanager
 def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
     saved = [parameter.grad for parameter in parameters]
     try:
@@ -87,14 +105,19 @@ def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
             parameter.grad = gradient
 
 
+def gradient_of(parameter: Tensor) -> Tensor:
+    """`.grad` as a dense tensor, which is zero for a parameter that was not used."""
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+
+
 @contextmanager
-def weights_swapped(parameters: Sequence[Tensor], weights: Sequence[Tensor]) -> Iterator[None]:
-    def install(values: Sequence[Tensor]) -> None:
-        for parameter, value in zip(parameters, values, strict=True):
+def weights_swapped(weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    def install(values: Mapping[Tensor, Tensor]) -> None:
+        for parameter, value in values.items():
             parameter.data = value
         torch.clear_autocast_cache()  # type: ignore[attr-defined,unused-ignore]
 
-    saved = [parameter.data for parameter in parameters]
+    saved = {parameter: parameter.data for parameter in weights}
     install(weights)
     try:
         yield

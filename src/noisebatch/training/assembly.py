@@ -1,20 +1,27 @@
 """The data, the model and the learner that a run's settings describe."""
 
-from dataclasses import fields
+import re
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import nn
 
 from noisebatch.config import schema
 from noisebatch.config.build import Settings, blaming, build, build_own, factory
+from noisebatch.control.base import Controller
 from noisebatch.data import custom
 from noisebatch.data.images import Augmentation
 from noisebatch.data.module import ResizableData
 from noisebatch.data.splits import Holdout, Splits
 from noisebatch.errors import InputError
+from noisebatch.models.linear import Linear
+from noisebatch.optim.base import Batches, FirstHalf
+from noisebatch.order import Order
 from noisebatch.spec import DataSpec
-from noisebatch.training.budget import Budget
+from noisebatch.training.budget import Budget, Spent
+from noisebatch.training.convex import convex_problem
 from noisebatch.training.learner import Learner
+from noisebatch.training.rate import Rate
 from noisebatch.training.task import build_task
 
 
@@ -49,23 +56,81 @@ def build_model(settings: Settings, spec: DataSpec) -> nn.Module:
     return model
 
 
-def build_learner(settings: Settings, data: ResizableData) -> Learner:
-    spec = data.splits.spec
-    model = build_model(settings, spec)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+def build_controller(settings: Settings, population: int | None) -> Controller:
+    """Its sizes are cut to the data's. An optimizer that takes whole batches gets all of it."""
+    micro_batch = settings["noise"]["micro_batch"]
+    controller: Controller = build(settings, "controller", micro_batch=micro_batch)
+    kind, name = factory(settings["optimizer"], "optimizer").func, settings["optimizer"]["name"]
+    if population is None:
+        if kind.finite_sum:
+            raise InputError(
+                f"optimizer={name} goes over all examples, and a stream has no end; use "
+                "optimizer=sgd, or a Dataset with a length"
+            )
+        return controller
+    if kind.whole_batch:
+        if controller.adapts:
+            raise InputError(
+                f"optimizer={name} takes all examples at every step, which leaves nothing for "
+                f"controller={settings['controller']['name']} to choose; use controller=fixed"
+            )
+        controller = replace(controller, batch_size=population)
+    sizes: Settings = {key: min(getattr(controller, key), population) for key in controller.SIZES}
+    return replace(controller, **sizes)
+
+
+def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> FirstHalf:
+    node = settings["optimizer"]
+    make = factory(node, "optimizer", skip=["clip", "average"])
+    if make.func.needs_closure and settings["device"]["precision"] in ("16", "16-mixed"):
+        raise InputError(
+            f"optimizer={node['name']} cannot work under a loss scale; use "
+            "device.precision=bf16-mixed"
+        )
+    groups: dict[bool, Settings] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            is_bias = "bias" in re.split(r"[._]", name)
+            penalty = {key: 0.0 if is_bias else size for key, size in settings["penalty"].items()}
+            groups.setdefault(is_bias, {"params": [], **penalty})["params"].append(parameter)
+    if not groups:
         raise InputError("model._target_: the model has no parameter to train")
+    options = make.keywords | {"lr": node["lr"] or 0.0}  # every step sets it
+    optimizer: FirstHalf = make.func.for_run(list(groups.values()), batches, **options)
+    return optimizer
+
+
+def build_learner(
+    settings: Settings, data: ResizableData, controller: Controller
+) -> tuple[Learner, Controller]:
+    """Also returns the controller, within the bounds that the optimizer needs."""
+    spec, node = data.splits.spec, settings["optimizer"]
+    model = build_model(settings, spec)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with blaming("the model does not fit the data"):
             model(next(data.whole(data.splits.train, 2, next(model.parameters()))).inputs)
+    if settings["device"]["precision"] in ("64", "64-true"):
+        model.double()  # before Lightning does, so that the optimizer knows the weights' size
+    batches = Batches(data.population, *controller.bounds, controller.micro_batch)
+    optimizer = build_optimizer(settings, model, batches)
+    if (block := optimizer.block_size) > 1:
+        data.order = Order(data.order.size, data.seed, block)
+        two_blocks = min(2 * block, controller.max_batch)
+        controller = replace(controller, min_batch=max(controller.min_batch, two_blocks))
+
+    problem = None
+    if isinstance(model, Linear) and settings["loss"]["_target_"] is None:
+        problem = convex_problem(model, data, **settings["penalty"])
+    if node["lr"] is None and problem is None:
+        raise InputError(
+            "optimizer.lr must be set: it follows from the data only for model=linear with its "
+            "usual loss"
+        )
     budget = Budget.of(settings["budget"], data.population)
     data.limit = budget.samples
-    schedule, optimizer = build(settings, "schedule"), settings["optimizer"]
-    return Learner(
-        model,
-        build_task(settings, spec),
-        data,
-        budget,
-        make_optimizer=factory(optimizer, "optimizer", skip=["clip"]),
-        rate_at=lambda share: optimizer["lr"] * schedule(share),
-        clip=optimizer["clip"],
-    )
+    smallest = controller.bounds[0]
+    rate = Rate(node["lr"], build(settings, "schedule"), budget, optimizer, problem, smallest)
+    rate(Spent(), smallest, smallest)  # a schedule that lacks a constant says so now
+    task = build_task(settings, spec, model.loss if isinstance(model, Linear) else None)
+    average = node.get("average", False)
+    return Learner(model, task, data, optimizer, rate, node["clip"], average), controller

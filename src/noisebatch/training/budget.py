@@ -49,6 +49,11 @@ class Budget:
         amounts = vars(spent)
         return float(min(1.0, max(amounts[unit] / limit for unit, limit in self.limits.items())))
 
+    def steps_at(self, batch_size: int) -> float | None:
+        """How many plain steps of this size the budget allows; None if only time limits it."""
+        costs = {"steps": 1, "samples": batch_size, "grad_evals": batch_size}
+        return min((self.limits[u] / costs[u] for u in costs if u in self.limits), default=None)
+
     def describe(self, spent: Spent) -> str:
         amounts = asdict(spent)
         unit = max(self.limits, key=lambda unit: amounts[unit] / self.limits[unit])

@@ -24,6 +24,15 @@ def prepare_host(device: Settings) -> None:
     keep_freed_memory()
 
 
+def accelerator(device: Settings) -> str:
+    """Apple's GPUs have no float64."""
+    double = device["precision"].startswith("64")
+    if double and device["name"] == "mps":
+        raise InputError("device=mps has no float64; set device.precision=32-true or device=cpu")
+    name: str = device["name"]
+    return "cpu" if double and name == "auto" and not torch.cuda.is_available() else name
+
+
 def _quieten_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

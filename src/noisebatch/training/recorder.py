@@ -15,9 +15,10 @@ from noisebatch.training.journal import COUNTERS, Journal
 from noisebatch.training.learner import Learner
 
 
-def columns(metric: str) -> list[str]:
+def columns(metric: str, linear: bool) -> list[str]:
     noise = ("grad_norm", "grad_variance", "snr", "noise_scale")
     names = [*COUNTERS, "loss", metric, *noise, "batch_size", "lr", "val_loss", f"val_{metric}"]
+    names += ["train_objective"] * linear
     if len(set(names)) < len(names) or not metric.isidentifier():
         raise InputError(f"metric.name must be a word that no other column has, not {metric!r}")
     return names
@@ -36,7 +37,7 @@ class Recorder(Callback):
         self, learner: Learner, noise: NoiseCallback, folder: RunFolder, settings: Settings
     ) -> None:
         self.learner, self.noise, self.folder, self.settings = learner, noise, folder, settings
-        self.columns = columns(learner.task.metric_name)
+        self.columns = columns(learner.task.metric_name, learner.is_linear)
         self.row: dict[str, float] = {}
         self.held_out: dict[str, float] = {}
         self.sizes: Counter[int] = Counter()
@@ -68,7 +69,7 @@ class Recorder(Callback):
         due = math.floor(learner.budget.share(spent) * self.settings["evaluation"]["times"] + 1e-9)
         if due > self._validations or self.finished:
             self._validations = due
-            self.held_out = learner.evaluate(learner.data.splits.val, "val")
+            self.held_out = learner.validate()
             self.row |= self.held_out
             self._clock = time.perf_counter()
         self.journal.write(self.row)

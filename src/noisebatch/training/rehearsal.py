@@ -65,6 +65,7 @@ class Rehearsal(Callback):
         # Once a replay is needed, running the micro-batches once each beats running them twice.
         needs_loop = self.meter.engine == "loop" or (self.meter.engine == "auto" and trial.replayed)
         objective.chunk_by_micro_batch = bool(free_to_chunk and needs_loop)
+        objective.separable = free_to_chunk and not trial.replayed and self.meter.engine != "loop"
 
 
 def _activation_bytes(learner: Learner, batch: Batch) -> int:

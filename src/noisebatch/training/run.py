@@ -5,7 +5,7 @@ import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -13,13 +13,13 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from noisebatch.callbacks.resize import BatchResizer
-from noisebatch.config.build import Settings, build
+from noisebatch.config.build import Settings
 from noisebatch.errors import Diverged, InputError, Stopped
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.run_folder import FORMAT, RunFolder, write_json
-from noisebatch.training.assembly import build_data, build_learner
+from noisebatch.training.assembly import build_controller, build_data, build_learner
 from noisebatch.training.checkpoints import AtomicCheckpointIO, Checkpointer, save_tensors
-from noisebatch.training.host import prepare_host
+from noisebatch.training.host import accelerator, prepare_host
 from noisebatch.training.progress_bar import ProgressBar
 from noisebatch.training.recorder import Recorder
 from noisebatch.training.rehearsal import Rehearsal
@@ -29,13 +29,14 @@ _FULL_PRECISION_NAMES: dict[str, Any] = {"16": "16-mixed", "bf16": "bf16-mixed"}
 
 
 def train(settings: Settings, folder: RunFolder, overrides: list[str], resume: bool) -> float:
-    """Train to the end of the budget. Returns the validation loss, or NaN if there is none."""
+    """Train to the end of the budget. Returns the validation loss or, failing it, the objective."""
     prepare_host(settings["device"])
     with _claimed(folder, resume):
         run = Run(settings, folder, None if resume else overrides)
         run.fit()
     print("\n".join(closing_lines(run.recorder)), flush=True)
-    return run.recorder.held_out.get("val_loss", math.nan)
+    figures = run.recorder.held_out
+    return figures.get("val_loss", figures.get("train_objective", math.nan))
 
 
 @contextmanager
@@ -72,8 +73,12 @@ class Run(Callback):
         seed_everything(settings["data"]["split_seed"], verbose=False)
         self.data = build_data(settings)
         seed_everything(settings["seed"], verbose=False)
-        self.learner = build_learner(settings, self.data)
-        self.noise = self._resizer()
+        controller = build_controller(settings, self.data.population)
+        self.learner, controller = build_learner(settings, self.data, controller)
+        noise = settings["noise"]
+        meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
+        objective = self.learner.objective
+        self.noise = BatchResizer(objective, self.data, controller, meter, noise["every"])
         self.recorder = Recorder(self.learner, self.noise, folder, settings)
         self.checkpointer = Checkpointer(
             self.recorder,
@@ -82,21 +87,12 @@ class Run(Callback):
             on_save=lambda: self._write_summary("interrupted", "the run has not finished"),
         )
 
-    def _resizer(self) -> BatchResizer:
-        noise, population = self.settings["noise"], self.data.population
-        controller = build(self.settings, "controller", micro_batch=noise["micro_batch"])
-        if population is not None:
-            bounds = {key: min(getattr(controller, key), population) for key in controller.SIZES}
-            controller = replace(controller, **bounds)
-        meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
-        return BatchResizer(self.learner.objective, self.data, controller, meter, noise["every"])
-
     def _trainer(self) -> Trainer:
         device = self.settings["device"]
         rehearsal = Rehearsal(self.noise.meter, device["chunk_size"])
         bar = [ProgressBar(self.recorder)] if self.settings["progress_bar"] else []
         return Trainer(
-            accelerator=device["name"],
+            accelerator=accelerator(device),
             devices=1,
             precision=_FULL_PRECISION_NAMES.get(device["precision"], device["precision"]),
             callbacks=[rehearsal, self, self.noise, self.recorder, *bar, self.checkpointer],
@@ -137,7 +133,8 @@ class Run(Callback):
             self.data.close()
         finished = self.recorder.finished and not trainer.interrupted
         if finished:
-            save_tensors(self.learner.model.cpu().state_dict(), folder.weights)
+            with self.learner.output():
+                save_tensors(self.learner.model.cpu().state_dict(), folder.weights)
             self._write_summary("finished")
         if (received := self.checkpointer.signal) is not None:
             if not finished and self.checkpointer.saved_step is not None:

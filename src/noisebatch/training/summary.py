@@ -20,6 +20,7 @@ MOST_OF_THE_RUN = 0.5
 def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dict[str, Any]:
     spent, metric = recorder.learner.spent, recorder.learner.task.metric_name
     held_out = [f"{split}_{name}" for split in ("val", "test") for name in ("loss", metric)]
+    held_out += ["train_objective"] * recorder.learner.is_linear
     figures = {name: recorder.held_out.get(name, math.nan) for name in held_out} | {
         "mean_batch_size": spent.samples / spent.steps if spent.steps else math.nan,
         "noise_scale": recorder.noise.noise_scale,
@@ -62,6 +63,8 @@ def closing_lines(recorder: Recorder) -> list[str]:
         f"Finished {spent.steps:,} steps and {spent.samples:,} examples in {spent.seconds:.1f} s; "
         f"mean batch {spent.samples / spent.steps:.0f}."
     ]
+    if "train_objective" in recorder.held_out:
+        lines.append(f"Objective:   {recorder.held_out['train_objective']:.12g}")
     for split, label in (("val", "Validation"), ("test", "Test")):
         if (loss := recorder.held_out.get(f"{split}_loss")) is not None:
             score = recorder.held_out[f"{split}_{metric}"]

@@ -45,6 +45,13 @@ class Accuracy:
         self._right = self._counted = 0
 
 
+class LeastSquares(nn.MSELoss):
+    """Half the mean squared error, which is what ridge and lasso penalties are set against."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return super().forward(input, target) / 2
+
+
 def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:
     """Shape outputs and targets as torch's losses expect, so that none is silently broadcast."""
     if not isinstance(outputs, Tensor):
@@ -81,12 +88,12 @@ class Task:
     @property
     def is_plain_mean(self) -> bool:
         """Whether the loss is known to be a mean over examples, and so to survive chunking."""
-        from_torch = type(self.criterion).__module__ == nn.MSELoss.__module__
-        return from_torch and getattr(self.criterion, "reduction", None) in ("mean", "batchmean")
+        known = type(self.criterion).__module__ in (nn.MSELoss.__module__, __name__)
+        return known and getattr(self.criterion, "reduction", None) in ("mean", "batchmean")
 
 
-def build_task(settings: Settings, spec: DataSpec) -> Task:
-    criterion = _criterion(settings["loss"], spec)
+def build_task(settings: Settings, spec: DataSpec, linear_loss: str | None = None) -> Task:
+    criterion = _criterion(settings["loss"], spec, linear_loss)
     node = settings["metric"]
     if node["_target_"] is None:
         if spec.classes is None:
@@ -101,8 +108,12 @@ def build_task(settings: Settings, spec: DataSpec) -> Task:
     return Task(spec, criterion, metric, name)
 
 
-def _criterion(node: Settings, spec: DataSpec) -> Any:
+def _criterion(node: Settings, spec: DataSpec, linear_loss: str | None) -> Any:
     if node["_target_"] is None:
+        if linear_loss == "logistic":
+            return nn.BCEWithLogitsLoss()
+        if linear_loss == "squares":
+            return LeastSquares()
         return nn.MSELoss() if spec.classes is None else nn.CrossEntropyLoss()
     loss = factory(node, "loss")
     with blaming(f"loss._target_={node['_target_']}"):

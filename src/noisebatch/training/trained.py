@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array, issparse
 from torch import Tensor, nn
 
 from noisebatch.data.decoding import ImageSource, decode
 from noisebatch.data.module import prepare_inputs
+from noisebatch.data.sparse import as_inputs
 from noisebatch.errors import InputError
+from noisebatch.noise.layout import map_tensors
 from noisebatch.noise.sandbox import random_streams_restored
 from noisebatch.run_folder import RunFolder, read_json
 from noisebatch.spec import DataSpec
@@ -22,8 +25,8 @@ class TrainedModel(nn.Module):
     """The network behind the preprocessing that it was trained with.
 
     A model of images takes a list of files or PIL images, or a tensor shaped (N, C, H, W): uint8,
-    or floats from 0 to 1. A model of text takes a list of strings. Any other takes a batch
-    of its data set's inputs.
+    or floats from 0 to 1. A model of text takes a list of strings. One of svmlight data takes a
+    NumPy or SciPy matrix. Any other takes a batch of its data set's inputs.
 
     Attributes:
         network: the bare module, whose `state_dict` is `model.pt`.
@@ -36,6 +39,8 @@ class TrainedModel(nn.Module):
 
     def preprocess(self, inputs: Any) -> Any:
         like = next(self.parameters())
+        if issparse(inputs) or self.spec.kind == "sparse":
+            inputs = map_tensors(lambda tensor: tensor.to(like.device), self._rows(inputs))
         if isinstance(inputs, np.ndarray):
             inputs = torch.from_numpy(inputs)
         if self.spec.kind == "image":
@@ -56,6 +61,14 @@ class TrainedModel(nn.Module):
         outputs = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
         labels = outputs[..., 0] > 0 if outputs.shape[-1] == 1 else outputs.argmax(-1)
         return np.array(self.classes)[labels.long().cpu().numpy()].tolist()
+
+    def _rows(self, inputs: Any) -> Any:
+        rows = csr_array(inputs)
+        if list(rows.shape[1:]) != self.spec.input_shape:
+            raise InputError(
+                f"expected rows of shape {self.spec.input_shape}, not {rows.shape[1:]}"
+            )
+        return as_inputs(rows)
 
     def _ids(self, texts: Sequence[str]) -> Tensor:
         assert self.classes is not None and self.spec.input_shape is not None

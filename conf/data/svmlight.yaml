@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - /schema/Svmlight@data
+  - _self_
+  - override /model: linear
+data:
+  name: svmlight
+  _target_: noisebatch.data.sparse.load
+  path: ???
+  val_path: null
+  test_path: null
+  task: auto
+  val_fraction: 0
+  test_fraction: 0
+  split_seed: 0

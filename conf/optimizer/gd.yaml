@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - /schema/Momentum@optimizer
+  - _self_
+  - override /controller: fixed
+optimizer:
+  name: gd
+  _target_: noisebatch.optim.GD
+  lr: ${if_in:${model.name},linear,null,0.05}
+  momentum: ${if_in:${model.name},linear,0,0.9}
+  weight_decay: 0
+  clip: null

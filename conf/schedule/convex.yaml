@@ -1,0 +1,6 @@
+defaults: [/schema/ConvexSchedule@_here_, _self_]
+name: convex
+_target_: noisebatch.training.schedules.Convex
+radius: null
+gradient_bound: null
+variance: null

@@ -1,0 +1,5 @@
+defaults: [/schema/StronglyConvexSchedule@_here_, _self_]
+name: strongly_convex
+_target_: noisebatch.training.schedules.StronglyConvex
+smoothness: null
+convexity: null

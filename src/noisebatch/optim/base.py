@@ -1,0 +1,138 @@
+"""An optimizer has two halves: `fill_gradient` sets `.grad`, and `step` updates the weights."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from noisebatch.errors import InputError
+from noisebatch.optim import penalty
+from noisebatch.optim.penalty import Group
+from noisebatch.optim.source import Closure, Source
+from noisebatch.step_sizes import Smoothness
+from noisebatch.terms import ByParameter
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The batches that a run will draw. `examples` is None for a stream."""
+
+    examples: int | None
+    smallest: int
+    largest: int
+    micro_batch: int
+    ranks: int = 1
+
+
+class FirstHalf(Optimizer):
+    """What the application asks of an optimizer. By default, it follows the batch's gradient.
+
+    Attributes:
+        needs_closure: it evaluates the loss itself.
+        finite_sum: it goes over all examples, so a stream cannot serve it.
+        whole_batch: every step takes all examples.
+        block_size: batches must consist of fixed blocks of this many examples.
+    """
+
+    needs_closure: ClassVar[bool] = False
+    finite_sum: ClassVar[bool] = False
+    whole_batch: ClassVar[bool] = False
+    block_size = 1
+
+    @classmethod
+    def for_run(cls, params: ParamsT, batches: Batches, **options: Any) -> Self:
+        return cls(params, **options)
+
+    def fill_gradient(self, source: Source) -> Any:
+        """Set `.grad`, and return the batch's loss."""
+        return source.batch()
+
+    def safe_rate(self, smoothness: Smoothness, batch: int, smallest_batch: int) -> float:
+        """The rate for a convex problem with these constants."""
+        raise InputError(f"optimizer.lr must be set for {type(self).__name__}")
+
+    def output(self) -> ByParameter:
+        """The weights that the method's guarantee is about, where they are not the current ones."""
+        return {}
+
+    def penalty(self) -> float:
+        """ψ at the current weights."""
+        return sum(penalty.value(parameter, group) for parameter, group in self._penalized())
+
+    def _trained(self) -> Iterator[tuple[Tensor, Group]]:
+        for group in self.param_groups:
+            yield from ((p, group) for p in group["params"] if p.requires_grad)
+
+    def _penalized(self) -> Iterator[tuple[Tensor, Group]]:
+        return ((p, group) for p, group in self._trained() if group["l2"] or group["l1"])
+
+
+class ProximalMethod(FirstHalf):
+    """Applies the penalty by proximal steps. Subclasses give `estimate` and `update`."""
+
+    _filled = False
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: Group) -> None:
+        for name in self.defaults:
+            setting = param_group.get(name, self.defaults[name])
+            if isinstance(setting, int | float) and not 0 <= setting < math.inf:
+                raise InputError(f"{name} must be finite and at least 0, not {setting}")
+        if param_group.get("momentum", self.defaults.get("momentum", 0)) >= 1:
+            raise InputError("momentum must be below 1")
+        super().add_param_group(param_group)
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """State that belongs to no one parameter. It is saved with the rest."""
+        state: dict[str, Any] = self.state["shared"]  # type: ignore[index]
+        return state
+
+    def estimate(self, source: Source) -> Any:
+        return source.batch()
+
+    def update(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
+        raise NotImplementedError
+
+    def fill_gradient(self, source: Source) -> Any:
+        loss = self.estimate(source)
+        if any(True for _ in self._penalized()):
+            source.conclude(self._penalized_gradients)
+        self._filled = True
+        return loss
+
+    def step(self, closure: Closure | None = None, **more: Any) -> Any:
+        """Update the weights. `closure` computes the loss, backpropagates and returns it."""
+        if self._filled or not self.needs_closure:
+            with torch.enable_grad():
+                loss = closure() if closure is not None else None
+        else:
+            loss = self.estimate(self._source(closure, **more))
+        self._filled = False
+        with torch.no_grad():
+            for parameter, group in self._trained():
+                if parameter.grad is not None:
+                    self.update(parameter, parameter.grad, group)
+        return loss
+
+    def _source(self, closure: Closure | None) -> Source:
+        if closure is None:
+            raise InputError(
+                f"{type(self).__name__} evaluates the loss itself: pass a closure that computes "
+                "the loss, calls backward() and returns the loss"
+            )
+        return Source([parameter for parameter, _ in self._trained()], closure)
+
+    def _penalized_gradients(self, scale: Tensor | float) -> ByParameter:
+        return {
+            p: scale * penalty.shortest_subgradient(p.grad.to_dense() / scale, p, group)
+            for p, group in self._penalized()
+            if p.grad is not None
+        }

@@ -1,0 +1,33 @@
+"""Each step's learning rate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from noisebatch.optim.base import FirstHalf
+from noisebatch.training.budget import Budget, Spent
+from noisebatch.training.convex import ConvexProblem
+from noisebatch.training.schedules import Moment
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The schedule, applied to `lr` or, where that is None, to the rate that the data allows."""
+
+    lr: float | None
+    schedule: Callable[[Moment], float]
+    budget: Budget
+    optimizer: FirstHalf
+    problem: ConvexProblem | None
+    smallest_batch: int
+
+    def __call__(self, spent: Spent, batch: int, wanted_batch: int) -> float:
+        rate = self.lr
+        if rate is None:
+            assert self.problem is not None
+            smoothness = self.problem.smoothness
+            rate = self.optimizer.safe_rate(smoothness, wanted_batch, self.smallest_batch)
+        share = self.budget.share(spent.half_a_step_on(batch))
+        planned = self.budget.steps_at(wanted_batch)
+        now = Moment(rate, share, spent.steps, wanted_batch, planned, self.problem)
+        # A batch that was cut short gives its examples no more weight than the others.
+        return self.schedule(now) * min(1, batch / wanted_batch)
