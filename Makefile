@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 STAMP := $(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: run test lint study bench
+.PHONY: run test lint study rates bench
 
 run: $(INSTALLED)
 	$(BIN)/python -m noisebatch.train $(ARGS)
@@ -26,6 +26,9 @@ study: $(INSTALLED)
 	$(STUDY) controller=fixed controller.batch_size=32,128,512 hydra.sweep.dir=$(OUT)/fixed || [ $$? = 1 ]
 	$(STUDY) controller=raw,variance controller.C=50,100,200 hydra.sweep.dir=$(OUT)/adaptive || [ $$? = 1 ]
 	$(BIN)/python -m noisebatch.report $(OUT)
+
+rates: $(INSTALLED)
+	$(BIN)/python benchmarks/rates.py
 
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from noisebatch.errors import InputError
 
@@ -97,6 +98,22 @@ class RunFolder:
     @property
     def files(self) -> list[Path]:
         return [self.config, self.metrics, self.summary, self.checkpoint, self.weights]
+
+    @contextmanager
+    def claimed(self, new: bool) -> Iterator[None]:
+        """Keep other processes out. A `new` run is refused a folder that holds another."""
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{self.path} is in use by a run that is still going") from None
+        try:
+            if new and any(path.exists() for path in self.files):
+                raise InputError(f"{self.path} already holds a run; choose another hydra.run.dir")
+            yield
+        finally:
+            lock.release()
+            (self.path / ".lock").unlink(missing_ok=True)
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():

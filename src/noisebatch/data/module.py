@@ -50,6 +50,7 @@ class ResizableData(LightningDataModule):
         batch_size: the size of the next batch.
         position: examples drawn so far.
         drawn_size: the size of the latest batch.
+        cut: the part of the latest batch that `limit` left.
         limit: the last batch is cut so that `position` ends here.
     """
 
@@ -58,6 +59,7 @@ class ResizableData(LightningDataModule):
         self.splits, self.seed, self.augmentation = splits, seed, augmentation
         self.order = Order(splits.train.size or 1, seed)
         self.batch_size = self.drawn_size = 1
+        self.cut = 1.0
         self.position = 0
         self.limit: int | None = None
         self.smallest_batch = 1
@@ -80,6 +82,7 @@ class ResizableData(LightningDataModule):
         size = self.wanted_size
         if self.limit is not None:
             size = min(size, max(self.limit - self.position, self.smallest_batch))
+        self.cut = min(size / self.wanted_size, 1)
         if self.order.block > 1:
             size = self.order.examples_in(-(-size // self.order.block), self.position)
         batch = self._augmented(self._reader.take(size), AUGMENTATION_STREAM, self.position)

@@ -48,6 +48,11 @@ class FirstHalf(Optimizer):
     def for_run(cls, params: ParamsT, batches: Batches, **options: Any) -> Self:
         return cls(params, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch leaves a subclass's settings out of copies and pickles."""
+        public = (name for name in vars(self) if not name.startswith("_") and name != "step")
+        return {name: vars(self)[name] for name in public}
+
     def fill_gradient(self, source: Source) -> Any:
         """Set `.grad`, and return the batch's loss."""
         return source.batch()

@@ -53,6 +53,7 @@ def plan_figures(configurations: Sequence[Configuration]) -> dict[str, list[Pane
     if any((run.column("grad_evals") - run.column("samples")).any() for run in runs):
         costs.insert(2, "grad_evals")
     scores = [*(f"val_{metric}" for metric in metrics_of(configurations)), "val_loss", "loss"]
+    scores += ["train_objective", "gap"]
     x_axes = dict.fromkeys(scores, costs)
     x_axes |= dict.fromkeys(("batch_size", "grad_variance", "snr", "noise_scale"), costs[:2])
     return {

@@ -6,6 +6,8 @@ import pandas as pd
 
 from noisebatch.reporting.table import WINDOW
 
+CONVEX = {"train_objective": "Objective", "gap": "Gap"}
+
 
 def results(table: pd.DataFrame) -> pd.DataFrame:
     headings = {
@@ -14,7 +16,7 @@ def results(table: pd.DataFrame) -> pd.DataFrame:
         for prefix, split in (("val", "Validation"), ("test", "Test"))
     }
     costs = {"steps": "Steps", "samples": "Examples", "grad_evals": "Gradient evaluations"}
-    return _view(table, {"seeds": "Seeds", **headings, **costs, "seconds": "Seconds"})
+    return _view(table, {"seeds": "Seeds", **headings, **CONVEX, **costs, "seconds": "Seconds"})
 
 
 def training(table: pd.DataFrame) -> pd.DataFrame:
@@ -33,7 +35,11 @@ def compact_table(table: pd.DataFrame) -> str:
     headings = {"seeds": "Seeds"}
     for score in _scores(table)[:-1] or ["loss"]:
         headings |= {f"val_{score}": f"Val {score}", f"test_{score}": f"Test {score}"}
-    headings |= {"mean_batch_size": "Mean batch", "samples": "Examples", "seconds": "Seconds"}
+    headings |= CONVEX | {
+        "mean_batch_size": "Mean batch",
+        "samples": "Examples",
+        "seconds": "Seconds",
+    }
     return _view(table, headings).to_string()
 
 
@@ -70,6 +76,8 @@ def _cell(column: str, mean: float, deviation: float) -> str:
     values = (mean, deviation) if deviation > 0 else (mean,)
     if column.endswith("_accuracy"):
         return " ± ".join(f"{100 * value:.1f}" for value in values) + "%"
+    if column == "train_objective" and not deviation > 0:  # solvers differ in the ninth digit
+        return f"{mean:.10g}"
     if 1e3 <= abs(mean) < 1e9:
         return " ± ".join(f"{value:,.0f}" for value in values)
     # Four significant digits for the mean; the deviation is written to the same place.

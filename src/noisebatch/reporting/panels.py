@@ -16,6 +16,8 @@ LABELS = {
     "grad_evals": "Gradient evaluations",
     "seconds": "Seconds",
     "loss": "Training loss",
+    "train_objective": "Training objective",
+    "gap": "Duality gap",
     "batch_size": "Batch size",
     "grad_variance": "Gradient variance",
     "snr": "Signal-to-noise ratio",

@@ -8,7 +8,7 @@ import numpy as np
 from noisebatch.reporting.curves import Curve
 from noisebatch.reporting.runs import Floats
 
-LOSSES = ("loss", "val_loss")
+LOSSES = ("loss", "val_loss", "train_objective", "gap")
 LOGARITHMIC = (*LOSSES, "batch_size", "grad_norm", "grad_variance", "snr", "noise_scale")
 BLOWN_UP = 10  # a loss this many times the highest starting loss is off the scale
 DIVERGED_REACH = 2  # diverged runs may stretch the others' range by this factor

@@ -59,7 +59,7 @@ def _measures(run: Run) -> dict[str, float]:
         "seconds": final("seconds", "train_seconds"),
         "mean_loss": _mean(run.column("loss")),
         "mean_batch_size": _mean(run.column("batch_size")),
-        "noise_scale": final("noise_scale"),
+        **{name: final(name) for name in ("noise_scale", "train_objective", "gap")},
     }
     for column in ("batch_size", "grad_variance", "snr"):
         measures[f"{column}_first_{WINDOW}"] = _mean(run.column(column)[:WINDOW])

@@ -130,7 +130,7 @@ def build_learner(
     data.limit = budget.samples
     smallest = controller.bounds[0]
     rate = Rate(node["lr"], build(settings, "schedule"), budget, optimizer, problem, smallest)
-    rate(Spent(), smallest, smallest)  # a schedule that lacks a constant says so now
+    rate(Spent(), smallest)  # a schedule that lacks a constant says so now
     task = build_task(settings, spec, model.loss if isinstance(model, Linear) else None)
     average = node.get("average", False)
     return Learner(model, task, data, optimizer, rate, node["clip"], average), controller

@@ -62,7 +62,7 @@ class Learner(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         size, progress = self.data.drawn_size, self.budget.share(self.spent)
-        rate = self.rate(self.spent, size, self.data.wanted_size)
+        rate = self.rate(self.spent, self.data.wanted_size, self.data.cut)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         if scaler := getattr(self.trainer.precision_plugin, "scaler", None):

@@ -20,14 +20,14 @@ class Rate:
     problem: ConvexProblem | None
     smallest_batch: int
 
-    def __call__(self, spent: Spent, batch: int, wanted_batch: int) -> float:
+    def __call__(self, spent: Spent, batch: int, cut: float = 1.0) -> float:
         rate = self.lr
         if rate is None:
             assert self.problem is not None
             smoothness = self.problem.smoothness
-            rate = self.optimizer.safe_rate(smoothness, wanted_batch, self.smallest_batch)
-        share = self.budget.share(spent.half_a_step_on(batch))
-        planned = self.budget.steps_at(wanted_batch)
-        now = Moment(rate, share, spent.steps, wanted_batch, planned, self.problem)
+            rate = self.optimizer.safe_rate(smoothness, batch, self.smallest_batch)
+        share = self.budget.share(spent.half_a_step_on(round(batch * cut)))
+        planned = self.budget.steps_at(batch)
+        now = Moment(rate, share, spent.steps, batch, planned, self.problem)
         # A batch that was cut short gives its examples no more weight than the others.
-        return self.schedule(now) * min(1, batch / wanted_batch)
+        return self.schedule(now) * cut

@@ -10,8 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from noisebatch.callbacks.base import NoiseCallback
 from noisebatch.config.build import Settings
 from noisebatch.errors import Diverged, InputError
+from noisebatch.journal import COUNTERS, Journal
 from noisebatch.run_folder import RunFolder
-from noisebatch.training.journal import COUNTERS, Journal
 from noisebatch.training.learner import Learner
 
 

@@ -3,12 +3,9 @@
 import math
 import shlex
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -31,31 +28,12 @@ _FULL_PRECISION_NAMES: dict[str, Any] = {"16": "16-mixed", "bf16": "bf16-mixed"}
 def train(settings: Settings, folder: RunFolder, overrides: list[str], resume: bool) -> float:
     """Train to the end of the budget. Returns the validation loss or, failing it, the objective."""
     prepare_host(settings["device"])
-    with _claimed(folder, resume):
+    with folder.claimed(new=not resume):
         run = Run(settings, folder, None if resume else overrides)
         run.fit()
     print("\n".join(closing_lines(run.recorder)), flush=True)
     figures = run.recorder.held_out
     return figures.get("val_loss", figures.get("train_objective", math.nan))
-
-
-@contextmanager
-def _claimed(folder: RunFolder, resume: bool) -> Iterator[None]:
-    lock = FileLock(folder.path / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"{folder.path} is in use by a run that is still going") from None
-    try:
-        if not resume and any(path.exists() for path in folder.files):
-            raise InputError(
-                f"{folder.path} already holds a run; continue it with {_resume_argument(folder)}, "
-                "or choose another hydra.run.dir"
-            )
-        yield
-    finally:
-        lock.release()
-        (folder.path / ".lock").unlink(missing_ok=True)
 
 
 def _resume_argument(folder: RunFolder) -> str:

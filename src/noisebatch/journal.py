@@ -14,14 +14,15 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import summary_v2 as hp
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard.summary import hparams
 
 from noisebatch.errors import InputError
 from noisebatch.run_folder import RunFolder, flatten
 
 BY_EXAMPLES = "by_examples/"
 COUNTERS = ("step", "samples", "grad_evals", "seconds")
+COMPARED = ("val_", "train_objective", "gap")
 
 
 class Journal:
@@ -72,9 +73,10 @@ class Journal:
             for key, value in flatten(settings).items()
             if value is not None and not key.endswith("_target_")
         }
-        metrics = {name: 0 for name in self._columns if name.startswith("val_")}
-        for summary in hparams(values, metrics)[:2]:
-            self._write_event(summary=summary)
+        columns = [hp.HParam(key) for key in values]
+        metrics = [hp.Metric(name) for name in self._columns if name.startswith(COMPARED)]
+        self._write_event(summary=hp.hparams_config_pb(columns, metrics))
+        self._write_event(summary=hp.hparams_pb(values))
 
     def _write_line(self, cells: Sequence[object]) -> None:
         line = io.StringIO()
