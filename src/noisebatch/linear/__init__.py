@@ -1,0 +1,6 @@
+"""Compiled solvers for linear models, as scikit-learn estimators. Free of torch."""
+
+from noisebatch.linear.elastic_net import ElasticNet
+from noisebatch.linear.logistic import LogisticRegression
+
+__all__ = ["ElasticNet", "LogisticRegression"]

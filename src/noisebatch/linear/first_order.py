@@ -1,0 +1,160 @@
+"""The first-order solvers: the plain methods, with the steps and the sampling chosen for them.
+
+Every feature's step is divided by the square of its typical size, and examples are drawn by their
+smoothness, so that neither a feature's scale nor an example's weight sets the pace for the rest.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+from numpy.random import Generator
+
+from noisebatch.linear.compiling import Floats
+from noisebatch.linear.methods import FullGradient, Katyusha, TableMethod, nesterov
+from noisebatch.linear.penalty import inner
+from noisebatch.linear.problem import Point, Problem
+from noisebatch.linear.sampling import shuffled_pass
+from noisebatch.step_sizes import LOSS_CURVATURE, katyusha_constants, strongly_convex_sgd_rate
+
+UNIFORM_SHARE = 0.3
+HEADROOM = 2
+LEAST_CURVATURE = 0.02
+PACE = 0.5
+ROUNDING = 1e-13
+
+
+class Geometry:
+    """`scales` multiplies each feature's step. `norms` holds the rows' squares in that metric."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.worst = problem, LOSS_CURVATURE[problem.loss.name]
+        # Over the non-zero entries only: a rare feature is not a small one.
+        present = problem.rows.transposed(problem.shares[:, None], power=0)[:, 0]
+        sizes = problem.mean_squares / np.where(present > 0, present, 1)
+        sizes[:-1] += problem.penalty.l2 / self.worst
+        self.scales = 1 / np.where(sizes > 0, sizes, 1)
+        self.scales[-1] *= problem.intercept
+        self.norms = problem.rows.squared_norms(self.scales)
+        self.convexity = problem.penalty.l2 * float(self.scales[:-1].min())
+
+    def sampling(self, curvatures: Floats | float) -> tuple[Floats, Floats, float]:
+        """Probabilities, boosts and L_max, for examples whose losses have these curvatures."""
+        shares = self.problem.shares
+        smoothness = shares * self.norms * curvatures
+        if not smoothness.any():
+            return shares, np.ones(len(shares)), 1.0
+        probabilities = smoothness * ((1 - UNIFORM_SHARE) / smoothness.sum())
+        probabilities += UNIFORM_SHARE / len(shares)
+        return probabilities, shares / probabilities, float((smoothness / probabilities).max())
+
+
+def variance_reduced(point: Point, random: Generator, renew: bool) -> Iterator[Point]:
+    """SAGA or SVRG, with Nesterov's momentum from one pass to the next.
+
+    Steps follow the curvature at the pass's start, which near the optimum is far below the worst
+    case. A pass that raises the objective is undone; it costs the momentum or else half the step.
+    """
+    problem = point.problem
+    geometry, method = Geometry(problem), TableMethod(problem, point.weights, renew)
+    last, t, pace = point.weights, 1.0, PACE
+    while True:
+        local = np.einsum("ik->i", problem.loss.curvatures(point.slopes))
+        local = np.clip(HEADROOM * local, LEAST_CURVATURE * geometry.worst, geometry.worst)
+        probabilities, boosts, smoothness = geometry.sampling(local)
+        method.snapshot(point)
+        steps = pace / smoothness * geometry.scales
+        method.run(shuffled_pass(probabilities, random), steps, boosts)
+        momentum, t = nesterov(t)
+        x = method.x
+        ahead = x + momentum * (x - last)
+        if not problem.penalty.smooth:
+            ahead[:-1] *= ahead[:-1] * x[:-1] > 0
+        trial = problem.at(ahead)
+        if momentum and _overshot(point, trial):
+            trial, t = problem.at(x), 1.0
+        if trial.objective <= point.objective * (1 + ROUNDING):
+            point, last, pace = trial, x, min(1.1 * pace, PACE)
+        else:
+            last, t, pace = point.weights, 1.0, pace if momentum else pace / 2
+        yield point
+
+
+def _overshot(point: Point, trial: Point) -> bool:
+    """Whether the objective rose. Below its rounding, the slopes at both ends still tell."""
+    change = trial.objective - point.objective
+    if not abs(change) <= ROUNDING * point.objective:
+        return not change < 0
+    penalty, move = point.problem.penalty, trial.weights - point.weights
+    middle = (trial.weights[:-1] + point.weights[:-1]) / 2
+    change = inner(point.gradient + trial.gradient, move) / 2 + penalty.l2 * inner(
+        middle, move[:-1]
+    )
+    sizes = np.abs(trial.weights[:-1]) - np.abs(point.weights[:-1])
+    return change + penalty.l1 * float(sizes.sum()) > 0
+
+
+def katyusha(point: Point, random: Generator) -> Iterator[Point]:
+    """The schedule for no strong convexity, until τ has fallen to what the penalty guarantees.
+
+    It starts again when a round overshoots, and so finds any convexity that the data adds.
+    """
+    problem = point.problem
+    geometry, method = Geometry(problem), Katyusha(problem, point.weights)
+    probabilities, boosts, smoothness = geometry.sampling(geometry.worst)
+    steps, convexity, rounds = geometry.scales / (3 * smoothness), geometry.convexity, 0
+    while True:
+        order = np.concatenate([shuffled_pass(probabilities, random) for _ in range(2)])
+        tau, alpha = max(
+            katyusha_constants(smoothness, mu, len(order), rounds) for mu in (0, convexity)
+        )
+        weights = method.run_round(point, order, steps, boosts, tau, alpha * convexity)
+        if not problem.penalty.smooth:
+            weights[:-1] *= method.z[:-1] != 0  # a mean would never be exactly zero
+        last, point, rounds = point, problem.at(weights), rounds + 1
+        if _overshot(last, point):
+            method, rounds = Katyusha(problem, point.weights), 0
+        yield point
+
+
+def sgd(point: Point, random: Generator) -> Iterator[Point]:
+    """The step changes between passes. It falls as 1/t under an L2 term, and at least as 1/√t."""
+    problem = point.problem
+    geometry, method = Geometry(problem), TableMethod(problem, point.weights, renew=False)
+    probabilities, boosts, smoothness = geometry.sampling(geometry.worst)
+    for passes in count():
+        rate = 1 / (2 * smoothness * math.sqrt(passes + 1))
+        if geometry.convexity:
+            taken = passes * problem.rows.examples
+            rate = min(rate, strongly_convex_sgd_rate(smoothness, geometry.convexity, taken))
+        method.run(shuffled_pass(probabilities, random), rate * geometry.scales, boosts)
+        yield problem.at(method.x.copy())
+
+
+def full_gradient(point: Point, extrapolate: bool) -> Iterator[Point]:
+    """Gradient descent, or FISTA with restarts. L is found by backtracking."""
+    problem, method = point.problem, FullGradient(point, extrapolate)
+    worst = LOSS_CURVATURE[problem.loss.name]
+    diagonal = worst * problem.mean_squares
+    diagonal[:-1] += problem.penalty.l2
+    diagonal[diagonal == 0] = 1
+    scales = 1 / diagonal
+    scales[-1] *= problem.intercept
+    smoothness = 1.0
+    while True:
+        before = method.point, method.ahead, method.t
+        new = method.step(scales / smoothness)
+        move, shift = new.weights - before[1].weights, new.margins - before[1].margins
+        # By convexity, this bounds how far the loss rose above its tangent.
+        bend = inner(problem.shares[:, None] * shift, new.slopes - before[1].slopes)
+        room = smoothness * inner(diagonal[:, None] * move, move)
+        # No L can exceed the scaled Hessian's trace, so past that the test only sees rounding.
+        if bend > room and smoothness < len(diagonal):
+            method.point, method.ahead, method.t = before
+            smoothness *= 2
+            continue
+        smoothness *= 0.95 if bend else 1
+        if extrapolate and _overshot(before[0], new):
+            method.restart()
+        yield new

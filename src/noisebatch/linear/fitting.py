@@ -1,0 +1,118 @@
+"""What the estimators share: from checked data and settings to coefficients."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+
+from noisebatch.errors import InputError
+from noisebatch.linear import inputs
+from noisebatch.linear.choice import choose_solver
+from noisebatch.linear.compiling import Floats
+from noisebatch.linear.losses import Loss
+from noisebatch.linear.penalty import Penalty
+from noisebatch.linear.problem import Problem
+from noisebatch.linear.rows import rows_of
+from noisebatch.linear.solvers import SOLVERS, Record, Solution, solve
+
+Callback = Callable[[Record], object]
+# scikit-learn's names are accepted, so that code written for it runs unchanged.
+ALIASES = {"sag": "saga"} | dict.fromkeys(
+    ("lbfgs", "liblinear", "newton-cg", "newton-cholesky"), "auto"
+)
+SHARED_RULES = {
+    "solver": inputs.one_of("auto", *SOLVERS, *ALIASES),
+    "tol": inputs.SIZE,
+    "max_iter": inputs.COUNT,
+    "fit_intercept": inputs.FLAG,
+    "warm_start": inputs.FLAG,
+}
+# The mean of a feature, in its standard deviations, from which a centred copy pays. First-order
+# solvers slow down with any mean; Newton's steps only lose precision to a huge one.
+OFF_CENTRE, FAR_OFF_CENTRE = 0.3, 30.0
+CENTRING_SAMPLE = 256
+
+
+def without_weightless(matrix: Any, targets: Any, weights: Floats) -> tuple[Any, Any, Floats]:
+    """Drops the examples of weight zero, and turns the other weights into shares."""
+    shares = weights / weights.sum()
+    if shares.all():
+        return matrix, targets, shares
+    kept = np.flatnonzero(shares)
+    return matrix[kept], targets[kept], shares[kept]
+
+
+def earlier_weights(estimator: Any, features: int, outputs: int) -> Floats | None:
+    """The last fit's coefficients and intercepts, if the estimator is to start from them."""
+    if not (estimator.warm_start and hasattr(estimator, "coef_")):
+        return None
+    earlier = estimator.coef_
+    earlier = np.atleast_2d(earlier.toarray() if sparse.issparse(earlier) else earlier)
+    if earlier.shape != (outputs, features):
+        raise InputError(
+            f"warm_start: the last fit has coefficients of shape {earlier.shape}, and this data "
+            f"needs {(outputs, features)}"
+        )
+    weights = np.zeros((features + 1, outputs))
+    weights[:-1] = earlier.T
+    if estimator.fit_intercept:
+        weights[-1] = getattr(estimator, "intercept_", 0)
+    return weights
+
+
+def fit_weights(
+    estimator: Any,
+    matrix: Any,
+    loss: Loss,
+    shares: Floats,
+    penalty: Penalty,
+    start: Floats,
+    callback: Callback | None,
+    unit: float = 1.0,
+) -> Solution:
+    """Solve with the estimator's settings, and warn if the gap stays above `tol` · `unit`."""
+    problem = Problem(rows_of(matrix), loss, penalty, shares, bool(estimator.fit_intercept))
+    solver = ALIASES.get(estimator.solver, estimator.solver)
+    if solver == "auto":
+        solver = choose_solver(problem)
+    centre = _centre(problem, FAR_OFF_CENTRE if solver == "newton" else OFF_CENTRE)
+    if centre is not None:
+        problem = replace(problem, rows=rows_of(matrix - centre))
+        start = np.vstack([start[:-1], start[-1] + centre @ start[:-1]])
+
+    def seed() -> np.random.Generator:
+        return np.random.default_rng(check_random_state(estimator.random_state).randint(2**31 - 1))
+
+    goal = estimator.tol * unit
+    solution = solve(problem, solver, start, goal, estimator.max_iter, seed, callback, unit)
+    if centre is not None:
+        solution.weights[-1] -= centre @ solution.weights[:-1]
+    if (last := solution.history[-1]).gap > goal:
+        advice = "Rounding allows no better here, so raise tol"
+        if last.iteration == estimator.max_iter:
+            advice = "Raise max_iter or tol" + ("" if solver == "newton" else ", or try newton")
+        warnings.warn(
+            f"{solver} stopped after {last.iteration} iterations at a gap of {last.gap:.2g}, "
+            f"short of {goal:.2g}. {advice}.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return solution
+
+
+def _centre(problem: Problem, limit: float) -> Any:
+    """Rough means of dense features, or None. The intercept takes up any shift exactly."""
+    matrix = problem.rows.matrix
+    if sparse.issparse(matrix) or not problem.intercept:
+        return None
+    chosen = np.searchsorted(
+        np.cumsum(problem.shares)[:-1], (np.arange(CENTRING_SAMPLE) + 0.5) / CENTRING_SAMPLE
+    )
+    sample = matrix[chosen].astype(np.float64)
+    means = sample.mean(axis=0)
+    return means.astype(matrix.dtype) if (abs(means) > limit * sample.std(axis=0)).any() else None

@@ -1,0 +1,93 @@
+"""Checks that stand between a user's input and kernels, which check nothing."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_array
+from sklearn.utils.validation import validate_data
+
+from noisebatch.errors import InputError
+from noisebatch.linear.compiling import Floats
+
+MAX_WEIGHTS = 2**28  # 2 GB for each copy of the weights, and a solver holds about ten
+
+
+class Rule(NamedTuple):
+    requirement: str
+    holds: Callable[[Any], bool]
+
+
+def number(requirement: str, holds: Callable[[Any], bool]) -> Rule:
+    return Rule(requirement, lambda value: isinstance(value, Real) and holds(value))
+
+
+def one_of(*choices: str | None) -> Rule:
+    return Rule(f"one of {', '.join(map(str, choices))}", lambda value: value in choices)
+
+
+FLAG = Rule("True or False", lambda value: isinstance(value, bool | np.bool_))
+SHARE = number("from 0 to 1", lambda value: 0 <= value <= 1)
+SIZE = number("finite and at least 0", lambda value: 0 <= value < math.inf)
+COUNT = number("a whole number from 0", lambda value: value >= 0 and isinstance(value, Integral))
+
+
+def check_parameters(estimator: Any, **rules: Rule) -> None:
+    for name, (requirement, holds) in rules.items():
+        if not holds(value := getattr(estimator, name)):
+            raise InputError(f"{name} must be {requirement}, not {value!r}")
+
+
+def checked_data(estimator: Any, matrix: Any, targets: Any, **options: bool) -> tuple[Any, Any]:
+    """A C-ordered array or a CSR matrix with sorted, distinct indices, and the targets."""
+    if sparse.issparse(matrix) and matrix.format in ("csr", "csc"):
+        _check_indices(matrix)
+    matrix, targets = validate_data(
+        estimator, matrix, targets, accept_sparse="csr", dtype=[np.float64, np.float32], **options
+    )
+    if not sparse.issparse(matrix):
+        return np.ascontiguousarray(matrix), targets
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix, targets
+
+
+def _check_indices(matrix: Any) -> None:
+    """SciPy builds a matrix from any arrays, and compiled code would then read out of bounds."""
+    lines, width = matrix.shape if matrix.format == "csr" else matrix.shape[::-1]
+    starts = matrix.indptr
+    sound = len(starts) == lines + 1 and starts[0] == 0 and (starts[:-1] <= starts[1:]).all()
+    if not (sound and starts[-1] <= len(matrix.indices) == len(matrix.data)):
+        raise InputError("X.indptr must rise from 0 to the number of entries")
+    indices = matrix.indices[: starts[-1]]
+    if len(indices) and indices.view(f"u{indices.itemsize}").max() >= width:
+        raise InputError(f"X.indices must be from 0 to {width - 1}")
+
+
+def checked_weights(sample_weight: Any, examples: int) -> Floats:
+    if sample_weight is None:
+        return np.ones(examples)
+    if isinstance(sample_weight, Real):
+        sample_weight = np.full(examples, sample_weight)
+    weights: Floats = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (examples,):
+        raise InputError(f"sample_weight must have shape ({examples},), not {weights.shape}")
+    if weights.min() < 0:
+        raise InputError("sample and class weights must not be negative")
+    if not 0 < weights.sum() < math.inf:
+        raise InputError("sample weights must have a finite sum, and must not all be zero")
+    return weights
+
+
+def check_size(features: int, outputs: int) -> None:
+    if features * outputs > MAX_WEIGHTS:
+        raise InputError(
+            f"{features:,} features and {outputs:,} outputs are over the limit of "
+            f"{MAX_WEIGHTS:,} coefficients; drop the empty features, or hash them into fewer"
+        )

@@ -1,0 +1,119 @@
+"""Each method's state, and its plain update. The solvers and `textbook` both drive these."""
+
+import math
+
+import numpy as np
+
+from noisebatch.linear import katyusha_steps, table_steps
+from noisebatch.linear.compiling import Floats, Integers
+from noisebatch.linear.penalty import descend
+from noisebatch.linear.problem import Point, Problem
+from noisebatch.linear.rows import SparseRows
+from noisebatch.linear.table_steps import Examples
+
+
+class TableMethod:
+    """SAGA if it renews its table; otherwise SVRG, or SGD while it has taken no snapshot."""
+
+    def __init__(self, problem: Problem, start: Floats, renew: bool) -> None:
+        self.problem, self.renew = problem, renew
+        self.x, self.mean = start.copy(), problem.zeros()
+        self.table = np.zeros((problem.rows.examples, problem.outputs))
+
+    def snapshot(self, point: Point) -> None:
+        """Move to the point, and fill the table there."""
+        self.x, self.mean = point.weights.copy(), point.gradient.copy()
+        self.table = point.slopes.copy()
+        self.problem.evaluations += self.problem.rows.examples
+
+    def run(
+        self,
+        order: Integers,
+        steps: Floats,
+        boosts: Floats,
+        paces: Floats | None = None,
+        total: Floats | None = None,
+    ) -> None:
+        """`paces` and `total` are those of `dense_steps`, and need dense rows."""
+        problem, rows = self.problem, self.problem.rows
+        examples = _examples(problem, boosts, self.table)
+        shared = (examples, order, self.renew, problem.penalty, steps)
+        if isinstance(rows, SparseRows):
+            assert paces is None and total is None
+            rates = table_steps.idle_rates(steps, problem.penalty.l2)
+            table_steps.sparse_steps(
+                rows.csr, problem.loss.classes, *shared, rates, self.x, self.mean
+            )
+        else:
+            x, mean = _flipped(self.x), _flipped(self.mean)
+            table_steps.dense_steps(rows.matrix, *shared, x, mean, paces, total)
+            self.x, self.mean = _flipped(x), _flipped(mean)
+        problem.evaluations += len(order)
+
+
+class Katyusha:
+    def __init__(self, problem: Problem, start: Floats) -> None:
+        self.problem, self.z, self.y = problem, start.copy(), start.copy()
+
+    def run_round(
+        self,
+        snapshot: Point,
+        order: Integers,
+        steps: Floats,
+        boosts: Floats,
+        tau: float,
+        growth: float,
+    ) -> Floats:
+        """Returns the next snapshot: the mean of y, with step j weighted by (1 + growth)^j."""
+        problem, rows = self.problem, self.problem.rows
+        rule = katyusha_steps.Round(tau, 1 / (1 + growth), problem.penalty)
+        shared = (_examples(problem, boosts, snapshot.slopes), order, rule, steps)
+        parts = (self.z, self.y, problem.zeros(), snapshot.weights, snapshot.gradient)
+        if isinstance(rows, SparseRows):
+            katyusha_steps.sparse_steps(rows.csr, *shared, katyusha_steps.State(*parts))
+            total = parts[2]
+        else:
+            state = katyusha_steps.State(*map(_flipped, parts))
+            katyusha_steps.dense_steps(rows.matrix, *shared, state)
+            self.z, self.y, total = map(_flipped, state[:3])
+        problem.evaluations += rows.examples + len(order)
+        return total / float((rule.decay ** np.arange(len(order))).sum())
+
+
+class FullGradient:
+    """Proximal gradient descent, or FISTA if it extrapolates."""
+
+    def __init__(self, start: Point, extrapolate: bool) -> None:
+        self.extrapolate = extrapolate
+        self.point = self.ahead = start
+        self.t = 1.0
+
+    def restart(self) -> None:
+        self.ahead, self.t = self.point, 1.0
+
+    def step(self, steps: Floats) -> Point:
+        problem, last = self.point.problem, self.point
+        weights = self.ahead.weights.copy()
+        descend(weights, self.ahead.gradient, steps, problem.penalty)
+        problem.evaluations += problem.rows.examples
+        self.point = self.ahead = new = problem.at(weights)
+        if self.extrapolate:
+            momentum, self.t = nesterov(self.t)
+            margins = new.margins + momentum * (new.margins - last.margins)
+            self.ahead = Point(problem, weights + momentum * (weights - last.weights), margins)
+        return new
+
+
+def nesterov(t: float) -> tuple[float, float]:
+    """The momentum, and the next t, of the sequence that starts at t = 1."""
+    following = (1 + math.sqrt(1 + 4 * t * t)) / 2
+    return (t - 1) / following, following
+
+
+def _examples(problem: Problem, boosts: Floats, table: Floats) -> Examples:
+    return Examples(problem.loss.code, problem.loss.targets, problem.shares, boosts, table)
+
+
+def _flipped(weights: Floats) -> Floats:
+    """Dense kernels run along the features, and sparse ones along the outputs."""
+    return np.ascontiguousarray(weights.T)

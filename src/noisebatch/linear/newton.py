@@ -1,0 +1,62 @@
+"""Inexact proximal Newton steps with a line search: the solver behind `auto`."""
+
+import math
+from collections.abc import Iterator
+
+from noisebatch.linear.compiling import Floats
+from noisebatch.linear.losses import SQUARES
+from noisebatch.linear.penalty import inner
+from noisebatch.linear.problem import Point
+from noisebatch.linear.smooth_step import SmoothStep
+from noisebatch.linear.sparse_step import SparseStep
+
+SUFFICIENT, HALVINGS, ROUNDING = 1e-4, 60, 1e-14
+LOOSEST, TIGHTEST = 0.3, 0.01
+LONGER, WORTH_GOING_ON = 1.6, 0.56
+
+
+def newton(point: Point) -> Iterator[Point]:
+    """Ends when no step lowers the objective."""
+    problem = point.problem
+    step = SmoothStep(problem) if problem.penalty.smooth else SparseStep(problem)
+    # A quadratic's model is exact, so it is worth solving well from the start.
+    quadratic = problem.loss.code == SQUARES
+    accuracy = TIGHTEST if quadratic else LOOSEST
+    while True:
+        problem.evaluations += problem.rows.examples
+        following = _line_search(point, step.direction(point, accuracy))
+        if following is None:
+            return
+        if not quadratic:
+            progress = max(1 - following.objective / (point.objective or 1), 0)
+            accuracy = min(max(progress**0.25, TIGHTEST), LOOSEST)
+        yield (point := following)
+
+
+def _line_search(point: Point, direction: Floats) -> Point | None:
+    problem, penalty = point.problem, point.problem.penalty
+    if not direction.any():
+        return None
+    change = problem.rows.times(direction)
+
+    def moved(length: float) -> Point:
+        return Point(problem, point.weights + length * direction, point.margins + length * change)
+
+    trial = moved(1)
+    promised = inner(point.gradient, direction)
+    promised += penalty.value(trial.weights[:-1]) - penalty.value(point.weights[:-1])
+    # The gap goes on closing after the objective's changes have sunk below its rounding.
+    allowed = point.objective * (1 + ROUNDING)
+    for halvings in range(HALVINGS):
+        length = math.ldexp(1, -halvings)
+        trial = moved(length) if halvings else trial
+        if trial.objective <= allowed + SUFFICIENT * length * min(promised, 0):
+            break
+    else:
+        return None
+    # Far from the optimum, a logistic loss flattens faster than its model expects.
+    gained = point.objective - trial.objective
+    if length == 1 and penalty.smooth and gained > -WORTH_GOING_ON * promised > 1e-4 * allowed:
+        while (further := moved(length := length * LONGER)).objective < trial.objective:
+            trial = further
+    return trial

@@ -1,0 +1,104 @@
+"""The proximal Newton direction of a problem with an L1 term or a sign constraint.
+
+Only a working set moves: the non-zero weights, and the zeros that most want to leave. Coordinate
+descent finds the signs of the model's minimum. It crawls where features are correlated, so it takes
+turns with a Newton step among the non-zero weights, on which the model is smooth.
+"""
+
+import numpy as np
+
+from noisebatch.linear.compiling import Floats, Integers
+from noisebatch.linear.factoring import MAX_SIZE, factoring_cost
+from noisebatch.linear.problem import Point, Problem
+from noisebatch.linear.quadratic_models import ColumnModel, MatrixModel, Model
+
+NEWCOMERS = 100  # for each output; or as many as are non-zero already, if that is more
+MAX_TURNS = 30
+MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
+MATRIX_WORTH = 30  # a matrix is built if it costs less than this many products with the data
+SMALL_COST = 2e6
+
+
+class SparseStep:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    def direction(self, point: Point, accuracy: float) -> Floats:
+        problem, outputs = self.problem, self.problem.outputs
+        chosen = self._working_set(point)
+        penalised, direction = len(chosen), problem.zeros()
+        if problem.intercept:
+            chosen = np.append(chosen, np.arange(direction.size - outputs, direction.size))
+        if not len(chosen):
+            return direction
+        model: Model
+        if outputs == 1 and self._matrix_pays(penalised):
+            model, sweeps = MatrixModel(point, chosen[:penalised]), MATRIX_SWEEPS
+            accuracy /= 100  # turns are cheap beside the matrix
+        else:
+            model, sweeps = (
+                ColumnModel(point, *np.divmod(chosen, outputs), penalised),
+                COLUMN_SWEEPS,
+            )
+        start, gradient = point.weights.take(chosen), point.gradient.take(chosen)
+        x, goal = start.copy(), accuracy * _violation(model, start, gradient)
+        for _ in range(MAX_TURNS):
+            model.sweep(x, gradient, sweeps)
+            if _violation(model, x, gradient) <= goal:
+                break
+            _step_on_face(model, x, gradient)
+            if _violation(model, x, gradient) <= goal:
+                break
+        direction.flat[chosen] = x - start
+        return direction
+
+    def _working_set(self, point: Point) -> Integers:
+        """Ascending places in the flattened weights."""
+        weights = point.weights[:-1].ravel()
+        chosen = weights != 0
+        urge = np.abs(self.problem.penalty.excess(point.gradient[:-1].ravel()))
+        waiting = np.flatnonzero((urge > 0) & ~chosen)
+        room = max(NEWCOMERS * self.problem.outputs, int(np.count_nonzero(chosen)))
+        if len(waiting) > room:
+            waiting = waiting[np.argpartition(urge[waiting], -room)[-room:]]
+        chosen[waiting] = True
+        return np.flatnonzero(chosen)
+
+    def _matrix_pays(self, size: int) -> bool:
+        rows = self.problem.rows
+        cost = rows.gram_cost(size) + 5 * factoring_cost(size)
+        return size <= MAX_SIZE and cost <= SMALL_COST + MATRIX_WORTH * 2 * rows.product_cost(1)
+
+
+def _steepest(model: Model, x: Floats, gradient: Floats) -> Floats:
+    steepest = model.penalty.steepest(x, gradient)
+    steepest[model.penalised :] = gradient[model.penalised :]
+    return steepest
+
+
+def _violation(model: Model, x: Floats, gradient: Floats) -> float:
+    """The size of the smallest subgradient, whatever the features' scales."""
+    curvature = model.diagonal + model.penalty.l2
+    return float(np.sqrt((_steepest(model, x, gradient) ** 2 / (curvature + 1e-100)).sum()))
+
+
+def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
+    """A Newton step with the signs held, in place. A weight that would change sign stops at 0."""
+    under_penalty = np.arange(len(x)) < model.penalised
+    free = np.flatnonzero((x != 0) | ~under_penalty)
+    if not len(free):
+        return
+    ridge, steepest = np.where(under_penalty, model.penalty.l2, 0.0), _steepest(model, x, gradient)
+    step = np.zeros(len(x))
+    step[free] = model.solve_face(free, ridge[free], steepest[free])
+    closing = under_penalty & (x * step < 0)
+    reach = np.divide(-x, step, out=np.full(len(x), np.inf), where=closing)
+    # Up to the first zero the model is sure to fall. Further on, it has to be tried.
+    safe = min(1.0, float(reach.min()))
+    for length in (*(length for length in (1, 0.3, 0.1, 0.01) if length > safe), safe):
+        change = np.where(reach <= length, -x, length * step)
+        bent = model.product(change)
+        if (change * (steepest + 0.5 * (bent + ridge * change))).sum() < 0:
+            x += change
+            gradient += bent
+            return
