@@ -15,7 +15,7 @@ defaults:
 noise:
   micro_batch: 16
   engine: auto
-  every: 1
+  every: ${if_in:${controller.name},auto,4,1}
   per_layer: false
 
 # (l2 / 2) |w|^2 + l1 |w|_1 is added to the mean loss. Biases are left out.

@@ -8,7 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from noisebatch.callbacks.gain import StepGain
 from noisebatch.callbacks.monitor import NoiseMonitor, do_nothing
+from noisebatch.control.auto import AutoController
+from noisebatch.control.base import Controller
 from noisebatch.control.variance import VarianceController
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import BatchLayout
@@ -25,18 +28,33 @@ class AdaptiveBatch(NoiseMonitor):
     schedulers, so a schedule ends where it did. Nothing is held past the end of an epoch.
 
     Args:
-        C: the batch aims at C / micro_batch times the noise scale.
+        C: the batch aims at C / micro_batch times the noise scale. Left out, it aims at the fewest
+            steps that keep the accuracy.
+        coupling: how the learning rate follows the batch: `none` (the default with a C), `linear`,
+            `sqrt` or `noise` (the default without). Schedulers never see the factor, which is
+            logged as `lr_gain`.
         max_batch: by default, 16 times the starting batch. That is the loader's batch times
             accumulation and devices, and it is also the smallest.
         options: as for `NoiseMonitor`.
     """
 
     def __init__(
-        self, C: float = 100, *, max_batch: int | None = None, micro_batch: int = 16, **options: Any
+        self,
+        C: float | None = None,
+        *,
+        coupling: str | None = None,
+        max_batch: int | None = None,
+        micro_batch: int = 16,
+        **options: Any,
     ) -> None:
         super().__init__(micro_batch, **options)
         self.max_batch = max_batch
-        self._rule = VarianceController(C, smoothing=self.smoothing, micro_batch=micro_batch)
+        rule: Controller = AutoController(goal="steps") if C is None else VarianceController(C)
+        coupling = coupling or rule.coupling
+        self._rule = replace(
+            rule, smoothing=self.smoothing, micro_batch=micro_batch, coupling=coupling
+        )
+        self._step_gain = StepGain()
         self._start = 0  # the user's own batch
         self._held: dict[int, Tensor] = {}  # summed gradients, by position in the optimizer
         self._held_windows = self._held_batches = 0
@@ -62,6 +80,12 @@ class AdaptiveBatch(NoiseMonitor):
                 "AdaptiveBatch needs unscaled gradients, which a fused optimizer does not give "
                 "under 16-mixed precision; pass fused=False, or use bf16-mixed"
             )
+        super().on_train_start(trainer, pl_module)
+        self._step_gain.attach(optimizer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step_gain.detach()
+        super().on_train_end(trainer, pl_module)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -73,6 +97,7 @@ class AdaptiveBatch(NoiseMonitor):
             plan = self.meter.planner.plan
             layout = plan.batch if plan else BatchLayout.candidates(batch)[0]
             self._begin(self._start or layout.count(batch) * super()._batches_in_step(trainer))
+        self._step_gain.factor = self.gain((self._held_windows + 1) * self._start)
 
     def _begin(self, start: int) -> None:
         largest = DEFAULT_GROWTH * start if self.max_batch is None else self.max_batch
@@ -107,12 +132,12 @@ class AdaptiveBatch(NoiseMonitor):
         used = self._held_windows * self._start
         if self.measuring:
             self._read(trainer, scale=1.0)
-        self._unlogged["batch_size"] = float(used)
+        self._unlogged |= {"batch_size": float(used), "lr_gain": self._step_gain.factor}
         # The scaler has checked only the last window for overflow.
         if scaled and self._held_windows > 1 and not _all_finite(parameters):
             optimizer.zero_grad()
             _skip_gradient_hooks(pl_module)
-        self.steps += 1
+        self.end_step()
         self._discard()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
@@ -121,6 +146,7 @@ class AdaptiveBatch(NoiseMonitor):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         _restore_gradient_hooks(pl_module)
+        self._step_gain.detach()
         self._discard()
 
     def _hold(self, parameters: list[Tensor]) -> None:

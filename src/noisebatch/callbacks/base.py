@@ -1,12 +1,17 @@
 """What the noise callbacks share: the meter, the averages, the controller and their state."""
 
+import math
 from collections import deque
 from typing import Any
 
 from lightning.pytorch import Callback
+from torch.optim import Optimizer
 
 from noisebatch.control.average import NoiseAverage
 from noisebatch.control.base import Controller, State
+from noisebatch.control.coupling import rate_gain
+from noisebatch.control.recommendation import NoiseHistory, Recommendation, recommend
+from noisebatch.control.tracking import NoiseTracker
 from noisebatch.errors import InputError
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading, noise_ratio
@@ -20,6 +25,9 @@ class NoiseCallback(Callback):
     Attributes:
         reading: the latest reading.
         figures: what this step has to log; empty if it was not measured.
+        history: the noise scale over the whole run.
+        population: the size of the training set, if batches are drawn without replacement.
+        peak_rate: the highest learning rate so far, before any gain; None if it is not the user's.
     """
 
     def __init__(self, meter: NoiseMeter, every: int, smoothing: float) -> None:
@@ -33,6 +41,11 @@ class NoiseCallback(Callback):
         self.reading: Reading | None = None
         self.figures: dict[str, float] = {}
         self.steps = 0
+        self.history = NoiseHistory()
+        self.population: int | None = None
+        self.peak_rate: float | None = None
+        self._normalized = False
+        self._tracker = NoiseTracker()
         self._average = NoiseAverage()
         self._recent: deque[tuple[float, float]] = deque(maxlen=RECENT_READINGS)
         self._layer_averages: dict[str, NoiseAverage] = {}
@@ -52,6 +65,38 @@ class NoiseCallback(Callback):
         assert self.controller is not None
         return self.controller.size(self.control_state)
 
+    @property
+    def costs(self) -> dict[str, float]:
+        return {} if self.controller is None else self.controller.costs(self.control_state)
+
+    @property
+    def recommendation(self) -> Recommendation | None:
+        """A fixed batch for this task, and its rate. None until there are ten readings."""
+        batch = self.history.examples.total() / max(self.history.readings, 1)
+        if self.controller is not None and self.controller.coupling != "none":
+            batch = self.controller.first_size
+        cost = self.costs.get("step_cost")
+        return recommend(
+            self.history.median, cost, self.population, self.peak_rate, batch, self._normalized
+        )
+
+    def see_optimizer(self, optimizer: Optimizer) -> None:
+        """Those that divide by the gradient's size have an epsilon, or else a pair of betas."""
+        self._normalized = not {"eps", "betas"}.isdisjoint(optimizer.defaults)
+
+    def gain(self, batch_size: int) -> float:
+        """The factor for the learning rate of a step on this batch."""
+        controller, noise_scale = self.controller, self._tracker.noise_scale
+        if controller is None or controller.is_timing(self.control_state):
+            return 1.0
+        start = controller.first_size
+        return rate_gain(controller.coupling, start, batch_size, noise_scale, self._normalized)
+
+    def end_step(self, seconds: float = math.nan) -> None:
+        self.steps += 1
+        if self.controller is not None:
+            self.control_state = self.controller.advance(self.control_state, seconds)
+
     def control_with(self, controller: Controller) -> None:
         self.controller = controller
         self.control_state = controller.start() | self.control_state  # a checkpoint's state wins
@@ -66,6 +111,8 @@ class NoiseCallback(Callback):
         self._average = self._average.update(reading, self.smoothing)
         if reading.is_finite:
             self._recent.append((reading.example_variance, reading.signal))
+            self._tracker = self._tracker.update(reading)
+            self.history.add(self._tracker.noise_scale, reading.batch_size)
         if self.controller is not None:
             self.control_state = self.controller.update(self.control_state, reading)
         self.figures = self._figures(reading, self._average)
@@ -87,6 +134,9 @@ class NoiseCallback(Callback):
             "steps": self.steps,
             "control": self.control_state,
             "average": list(self._average),
+            "tracker": list(self._tracker),
+            "history": (dict(self.history.examples), self.history.readings),
+            "peak_rate": self.peak_rate,
             "recent": list(self._recent),
             "layer_averages": {name: list(pair) for name, pair in self._layer_averages.items()},
             "calibration": self.meter.calibration.state_dict(),
@@ -95,6 +145,8 @@ class NoiseCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.steps, self.control_state = state_dict["steps"], state_dict["control"]
         self._average = NoiseAverage(*state_dict["average"])
+        self._tracker = NoiseTracker(*state_dict["tracker"])
+        self.history, self.peak_rate = NoiseHistory(*state_dict["history"]), state_dict["peak_rate"]
         self._recent = deque(state_dict["recent"], RECENT_READINGS)
         layers = state_dict["layer_averages"].items()
         self._layer_averages = {name: NoiseAverage(*pair) for name, pair in layers}

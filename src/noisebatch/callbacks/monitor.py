@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
@@ -25,6 +26,7 @@ class NoiseMonitor(NoiseCallback):
     """Logs `grad_norm`, `grad_variance`, `snr` and `noise_scale`, and leaves training as it was.
 
     Each reading covers one optimizer step, accumulated batches and DDP ranks included.
+    `recommendation` holds a batch size, a range and a learning rate, and is logged at the end.
 
     Args:
         micro_batch: examples in a micro-batch; 1 gives per-example statistics. A micro-batch never
@@ -72,11 +74,20 @@ class NoiseMonitor(NoiseCallback):
         if sum(isinstance(other, NoiseMonitor) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("use one of NoiseMonitor and AdaptiveBatch; both log the same figures")
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.see_optimizer(trainer.optimizers[0])
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.recommendation is not None:
+            rank_zero_info(f"noisebatch recommends {self.recommendation}.")
+
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self.meter.abandon_pass()
-        optimized = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
+        groups = trainer.optimizers[0].param_groups
+        self.peak_rate = max(self.peak_rate or 0, float(groups[0].get("lr") or 0)) or None
+        optimized = [p for group in groups for p in group["params"]]
         # A lazy layer takes its shape, and its random weights, from the first real step.
         if not self.measuring or any(map(torch.nn.parameter.is_lazy, optimized)):
             return
@@ -126,11 +137,11 @@ class NoiseMonitor(NoiseCallback):
 
     def _on_window_end(self) -> None:
         self.meter.reset()
-        self.steps += 1
+        self.end_step()
 
     def _read(self, trainer: Trainer, scale: Tensor | float) -> None:
-        ranks = trainer.world_size > 1
-        self.absorb(self.meter.read(scale, _population(trainer), averaged_over_ranks=ranks))
+        self.population, ranks = _population(trainer), trainer.world_size > 1
+        self.absorb(self.meter.read(scale, self.population, averaged_over_ranks=ranks))
         if self.reading is not None and math.isfinite(self.reading.grad_norm):  # no overflow
             self._unlogged |= {k: v for k, v in self.figures.items() if not math.isnan(v)}
 

@@ -1,5 +1,7 @@
 """The application's callback: split, measure, resize."""
 
+import time
+from dataclasses import replace
 from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule, Trainer
@@ -7,8 +9,10 @@ from torch.optim import Optimizer
 
 from noisebatch.callbacks.base import NoiseCallback
 from noisebatch.control.base import Controller
+from noisebatch.curvature import probe_curvature
 from noisebatch.noise.meter import NoiseMeter
-from noisebatch.objective import Objective
+from noisebatch.noise.reading import Curvature
+from noisebatch.objective import Batch, Objective
 
 
 class Resizable(Protocol):
@@ -31,17 +35,34 @@ class BatchResizer(NoiseCallback):
     ) -> None:
         super().__init__(meter, every, controller.smoothing)
         self.objective, self.data = objective, data
+        self.population = data.population
         self.control_with(controller)
+        self._curvature: Curvature | None = None
+        self._clock = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.see_optimizer(trainer.optimizers[0])
         self.data.batch_size = self.batch_size
+        self._clock = time.perf_counter()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int
+    ) -> None:
+        assert self.controller is not None
         self.objective.meter = self.meter if self.measuring else None
+        self._curvature, interval = None, -(-self.controller.probe_every // self.every) * self.every
+        if interval and self.steps % interval == 0:
+            self._curvature = probe_curvature(self.objective, batch, self.population)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        self.absorb(self.meter.read(population=self.data.population))
+        reading = self.meter.read(population=self.population)
+        if reading is not None and self._curvature is not None:
+            reading = replace(reading, curvature=self._curvature)
+        self.absorb(reading)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self.end_step(self._clock - before)
         self.data.batch_size = self.batch_size
-        self.steps += 1

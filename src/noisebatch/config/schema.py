@@ -59,14 +59,37 @@ class OwnOrAuto(Own):
 
 
 @dataclass
-class Controller(Option):
-    """The controllers check their own ranges."""
+class Sizes(Option):
+    """The controllers check these ranges themselves."""
 
-    C: float = MISSING
     batch_size: int = MISSING
     min_batch: int = MISSING
     max_batch: int = MISSING
     smoothing: float = MISSING
+    coupling: str = MISSING
+
+
+@dataclass
+class Controller(Sizes):
+    C: float = MISSING
+
+
+@dataclass
+class PID(Controller):
+    kp: float = at_least(0)
+    ki: float = positive()
+    kd: float = at_least(0)
+
+
+@dataclass
+class Curvature(Controller):
+    every: int = positive()
+
+
+@dataclass
+class Auto(Sizes):
+    goal: str = MISSING
+    step_cost: float | None = positive()
 
 
 @dataclass

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from noisebatch.control.coupling import COUPLINGS
 from noisebatch.errors import InputError
 from noisebatch.noise.reading import Reading
 
@@ -20,6 +21,7 @@ class Controller(ABC):
         C: how much noise to average away; the batch aims at C / micro_batch times the noise scale.
         batch_size: the first batch.
         smoothing: the part of the old value that each moving average keeps.
+        coupling: how the learning rate follows the batch; see `rate_gain`.
     """
 
     C: float = 100.0
@@ -28,9 +30,11 @@ class Controller(ABC):
     max_batch: int = 512
     smoothing: float = 0.8
     micro_batch: int = 16
+    coupling: str = "none"
 
     SIZES: ClassVar[tuple[str, ...]] = ("batch_size", "min_batch", "max_batch")
     adapts: ClassVar[bool] = True
+    follows_C: ClassVar[bool] = True
     halves_small_batches: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -38,6 +42,9 @@ class Controller(ABC):
             raise InputError(f"controller.C must be positive and finite, not {self.C}")
         if not 0 <= self.smoothing < 1:
             raise InputError(f"controller.smoothing must be in [0, 1), not {self.smoothing}")
+        if self.coupling not in COUPLINGS:
+            choices = ", ".join(COUPLINGS)
+            raise InputError(f"controller.coupling must be one of {choices}, not {self.coupling}")
         if self.batch_size < 1:
             raise InputError(f"controller.batch_size must be at least 1, not {self.batch_size}")
         if self.min_batch < 1:
@@ -49,10 +56,26 @@ class Controller(ABC):
             )
 
     def start(self) -> State:
-        return {"size": self.clamp(self.batch_size)}
+        return {"size": self.first_size}
 
     @abstractmethod
     def update(self, state: State, reading: Reading) -> State: ...
+
+    def advance(self, state: State, seconds: float) -> State:
+        """After every step, measured or not. `seconds` is known only while `is_timing`."""
+        return state
+
+    def is_timing(self, state: State) -> bool:
+        return False
+
+    def costs(self, state: State) -> dict[str, float]:
+        """What the timings showed."""
+        return {}
+
+    @property
+    def probe_every(self) -> int:
+        """The steps between probes of the curvature; 0 for none."""
+        return 0
 
     def size(self, state: State) -> int:
         """The batch to draw: a size that the user named, or else whole micro-batches."""
@@ -61,6 +84,11 @@ class Controller(ABC):
         if size >= self.micro_batch and not named:
             size = self.micro_batch * round(state["size"] / self.micro_batch)
         return int(self.clamp(max(size, 2)))  # one example would give no reading to grow on
+
+    @property
+    def first_size(self) -> float:
+        """The batch that the learning rate belongs to."""
+        return self.clamp(self.batch_size) if self.adapts else self.batch_size
 
     @property
     def bounds(self) -> tuple[int, int]:

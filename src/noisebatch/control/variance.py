@@ -21,5 +21,8 @@ class VarianceController(Controller):
         average = NoiseAverage(state["variance"], state["signal"]).update(reading, self.smoothing)
         if not reading.is_finite or math.isnan(average.noise_scale):
             return state
-        target = self.C / self.micro_batch * average.noise_scale
+        target = self.C / self.micro_batch * average.noise_scale * self.correction(state)
         return {"size": self.blend(state["size"], target), **average._asdict()}
+
+    def correction(self, state: State) -> float:
+        return 1.0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 SNR_EPSILON = 1e-8
 
@@ -12,6 +13,15 @@ def noise_ratio(example_variance: float, signal: float) -> float:
     if math.isnan(example_variance) or math.isnan(signal) or example_variance == signal == 0:
         return math.nan
     return example_variance / signal if signal > 0 else math.inf
+
+
+class Curvature(NamedTuple):
+    """Unbiased estimates of S and G² from one probe, and of tr(HΣ) and GᵀHG."""
+
+    variance: float
+    signal: float
+    bent_variance: float
+    bent_signal: float
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Reading:
         signal: G² = ‖ḡ‖² − S (1/B − 1/N), the unbiased squared true gradient. It can be negative.
         layers: the same figures for each layer, when they were asked for.
         loss: the batch's loss, where `measure_noise` computed it.
+        curvature: on the steps that probed it.
     """
 
     grad_norm: float
@@ -36,6 +47,7 @@ class Reading:
     micro_batches: int
     layers: Mapping[str, "Reading"] = field(default_factory=dict, repr=False)
     loss: float = math.nan
+    curvature: Curvature | None = field(default=None, repr=False)
 
     @property
     def snr(self) -> float:

@@ -9,9 +9,12 @@ from noisebatch.training.convex import ConvexProblem
 from noisebatch.training.schedules import Moment
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rate:
-    """The schedule, applied to `lr` or, where that is None, to the rate that the data allows."""
+    """The schedule, applied to `lr` times the batch's `gain`.
+
+    Where `lr` is None, it is applied to the rate that the data allows for the batch.
+    """
 
     lr: float | None
     schedule: Callable[[Moment], float]
@@ -19,10 +22,12 @@ class Rate:
     optimizer: FirstHalf
     problem: ConvexProblem | None
     smallest_batch: int
+    gain: Callable[[int], float] = lambda batch: 1.0
 
     def __call__(self, spent: Spent, batch: int, cut: float = 1.0) -> float:
-        rate = self.lr
-        if rate is None:
+        if self.lr is not None:
+            rate = self.lr * self.gain(batch)
+        else:
             assert self.problem is not None
             smoothness = self.problem.smoothness
             rate = self.optimizer.safe_rate(smoothness, batch, self.smallest_batch)

@@ -57,6 +57,7 @@ class Run(Callback):
         meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
         objective = self.learner.objective
         self.noise = BatchResizer(objective, self.data, controller, meter, noise["every"])
+        self.noise.peak_rate, self.learner.rate.gain = self.learner.rate.lr, self.noise.gain
         self.recorder = Recorder(self.learner, self.noise, folder, settings)
         self.checkpointer = Checkpointer(
             self.recorder,

@@ -24,7 +24,9 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
     figures = {name: recorder.held_out.get(name, math.nan) for name in held_out} | {
         "mean_batch_size": spent.samples / spent.steps if spent.steps else math.nan,
         "noise_scale": recorder.noise.noise_scale,
+        "median_noise_scale": recorder.noise.history.median,
     }
+    advised = recorder.noise.recommendation
     return {
         "format": FORMAT,
         "status": status,
@@ -35,6 +37,10 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
         "grad_evals": spent.grad_evals,
         "train_seconds": spent.seconds,
         **{name: value if math.isfinite(value) else None for name, value in figures.items()},
+        "recommended_batch": advised and advised.batch,
+        "recommended_range": advised and [advised.low, advised.high],
+        "recommended_lr": advised and advised.lr,
+        **recorder.noise.costs,
         "peak_memory": _peak_memory(),
         "versions": _versions(),
     }
@@ -71,6 +77,13 @@ def closing_lines(recorder: Recorder) -> list[str]:
             shown = f"{score:.2%}" if metric == "accuracy" else f"{score:.4g}"
             lines.append(f"{label + ':':<13}{metric} {shown}, loss {loss:.4g}")
     lines.append(f"Noise scale: {_describe_noise(recorder.noise.noise_scale)}")
+    if (advised := recorder.noise.recommendation) is not None:
+        lines.append(f"Recommended: {advised}")
+    if cost := recorder.noise.costs.get("step_cost"):
+        lines.append(
+            f"Step cost:   as much as {cost:g} examples; controller.step_cost={cost:g} repeats "
+            "this run exactly"
+        )
     lines.append(f"Folder:      {recorder.folder.path}")
     if advice := _advice(recorder):
         lines.append(f"Advice:      {advice}")
@@ -91,16 +104,19 @@ def _advice(recorder: Recorder) -> str | None:
         return None
     at_top = sum(n for size, n in sizes.items() if size >= controller.ceiling) / sizes.total()
     at_bottom = sum(n for size, n in sizes.items() if size <= controller.min_batch) / sizes.total()
-    if at_top > MOST_OF_THE_RUN:
-        change = "Lower controller.C for smaller batches"
-        if controller.max_batch != recorder.learner.data.population:
-            change += ", or raise controller.max_batch"
+    changes = ["lower controller.C for smaller batches"] * controller.follows_C
+    if controller.max_batch != recorder.learner.data.population:
+        changes.append("raise controller.max_batch")
+    if at_top > MOST_OF_THE_RUN and changes:
+        change = ", or ".join(changes)
+        change = change[0].upper() + change[1:]
         return (
             f"the batch sat at its upper bound ({controller.ceiling}) for {at_top:.0%} of the "
             f"steps. {change}."
         )
     if at_bottom > MOST_OF_THE_RUN:
-        change = "Raise controller.C, or lower optimizer.lr: a rate too high drives the batch down"
+        change = "Raise controller.C" if controller.follows_C else "Lower controller.min_batch"
+        change += ", or lower optimizer.lr: a rate too high drives the batch down"
         if not controller.halves_small_batches and controller.min_batch <= controller.micro_batch:
             change = (
                 "One micro-batch reads no variance, so it cannot leave; use controller=variance"

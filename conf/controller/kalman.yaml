@@ -1,0 +1,3 @@
+defaults: [variance, _self_]
+name: kalman
+_target_: noisebatch.control.kalman.KalmanController

@@ -1,0 +1,6 @@
+defaults: [variance, /schema/PID@_here_, _self_]
+name: pid
+_target_: noisebatch.control.pid.PIDController
+kp: 0.02
+ki: 0.03
+kd: 0.005

@@ -1,0 +1,102 @@
+"""The controller with no C."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from noisebatch.control.base import Controller, State
+from noisebatch.control.tracking import NoiseTracker, clip
+from noisebatch.errors import InputError
+from noisebatch.noise.reading import Reading
+
+GOALS = ("time", "steps")
+CRITICAL_SHARE = float(
+    os.environ.get("K", 0.25)
+)  # of the noise scale: the largest batch that keeps the accuracy
+LARGEST_CHANGE = float(os.environ.get("R", 0.02))  # of the logarithm of the size, in one step
+TRIAL_STEPS, TRIAL_RATIO = 12, 8
+LARGEST_COST = 16  # times the larger trial batch; timings cannot resolve more
+
+
+def best_batch(noise_scale: float, step_cost: float | None) -> float:
+    """The batch for the most progress a second or, without a cost, for the fewest steps.
+
+    With a critical batch c, a batch B makes progress B / (B + c) in a time of step_cost + B.
+    """
+    critical = CRITICAL_SHARE * noise_scale
+    return critical if step_cost is None else math.sqrt(critical * step_cost)
+
+
+@dataclass(frozen=True)
+class AutoController(Controller):
+    """Moves by 2% a step at most towards `best_batch`.
+
+    For the goal `time`, the first steps take turns between two sizes and are timed. They are taken
+    even if `step_cost` is given, so that a rerun with the measured one is exact.
+
+    Attributes:
+        goal: `time` or `steps`.
+        step_cost: a step's fixed time over the time for one example; None to measure it.
+    """
+
+    max_batch: int = 4096
+    coupling: str = "noise"
+    goal: str = "time"
+    step_cost: float | None = None
+
+    follows_C = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.goal not in GOALS:
+            raise InputError(f"controller.goal must be time or steps, not {self.goal}")
+
+    def start(self) -> State:
+        trials = TRIAL_STEPS * (self.goal == "time")
+        times = {"trials_left": trials, "small_seconds": math.inf, "large_seconds": math.inf}
+        return super().start() | NoiseTracker()._asdict() | times
+
+    def update(self, state: State, reading: Reading) -> State:
+        return state | NoiseTracker.within(state).update(reading)._asdict()
+
+    def is_timing(self, state: State) -> bool:
+        return state["trials_left"] > 0
+
+    def advance(self, state: State, seconds: float) -> State:
+        if left := state["trials_left"]:
+            # The fastest trial is the one that nothing else disturbed.
+            key = "large_seconds" if left % 2 else "small_seconds"
+            return state | {key: min(state[key], seconds), "trials_left": left - 1}
+        noise_scale = NoiseTracker.within(state).noise_scale
+        if math.isnan(noise_scale):
+            return state
+        cost = self.costs(state).get("step_cost")
+        target = best_batch(noise_scale, cost)
+        if cost is None:
+            # Once SGD stalls, the noise scale falls with the batch, and would drag it ever lower.
+            target = max(target, self.batch_size)
+        change = clip(math.log(target / state["size"]), LARGEST_CHANGE)
+        return state | {"size": self.clamp(state["size"] * math.exp(change))}
+
+    def size(self, state: State) -> int:
+        if self.is_timing(state):
+            return self._trial_sizes[int(state["trials_left"]) % 2]
+        return super().size(state)
+
+    def costs(self, state: State) -> dict[str, float]:
+        if self.goal != "time" or self.is_timing(state):
+            return {}
+        small, large = self._trial_sizes
+        example = max(state["large_seconds"] - state["small_seconds"], 0) / max(large - small, 1)
+        step = max(state["small_seconds"] - small * example, 0)
+        ratio = min(step / example if example else math.inf, LARGEST_COST * large)
+        return {
+            "step_cost": self.step_cost or max(round(ratio), 1),
+            "seconds_per_step": step,
+            "seconds_per_example": example,
+        }
+
+    @property
+    def _trial_sizes(self) -> tuple[int, int]:
+        large = self.clamp(TRIAL_RATIO * self.batch_size)
+        return int(max(self.clamp(large // TRIAL_RATIO), min(2, large))), int(large)

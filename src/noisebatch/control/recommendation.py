@@ -1,0 +1,66 @@
+"""An answer to "what batch should I use?"."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from noisebatch.control.auto import best_batch
+from noisebatch.control.coupling import rate_gain
+
+BINS_PER_DOUBLING = 4
+FEWEST_READINGS = 10
+SMALLEST_BATCH = 8
+
+
+class Recommendation(NamedTuple):
+    """A fixed batch, the range in which others do about as well, and the peak rate for `batch`."""
+
+    batch: int
+    low: int
+    high: int
+    lr: float | None
+
+    def __str__(self) -> str:
+        rate = "" if self.lr is None else f" with lr {self.lr:g}"
+        return f"batch {self.batch}{rate}; {self.low} to {self.high} should do about as well"
+
+
+class NoiseHistory:
+    """How many examples were trained on at each noise scale."""
+
+    def __init__(self, examples: dict[int, int] | None = None, readings: int = 0) -> None:
+        self.examples, self.readings = Counter(examples), readings
+
+    def add(self, noise_scale: float, examples: int) -> None:
+        if not math.isnan(noise_scale):
+            self.examples[round(BINS_PER_DOUBLING * math.log2(noise_scale))] += examples
+            self.readings += 1
+
+    @property
+    def median(self) -> float:
+        """NaN while there are too few readings."""
+        left = self.examples.total() / 2
+        for level in sorted(self.examples) if self.readings >= FEWEST_READINGS else ():
+            if (left := left - self.examples[level]) <= 0:
+                return float(2 ** (level / BINS_PER_DOUBLING))
+        return math.nan
+
+
+def recommend(
+    noise_scale: float,
+    step_cost: float | None,
+    population: int | None,
+    rate: float | None,
+    rate_batch: float,
+    normalized: bool,
+) -> Recommendation | None:
+    """`rate` is taken to suit `rate_batch`. `normalized` is as for `rate_gain`."""
+    if math.isnan(noise_scale):
+        return None
+    best = max(best_batch(noise_scale, step_cost), SMALLEST_BATCH)
+    grain = 2 ** (math.floor(math.log2(best)) - 1)  # 32, 48, 64, 96 and so on
+    batch: int = grain * round(best / grain)
+    batch, high = (min(size, population or size) for size in (batch, 2 * batch))
+    if rate is not None:
+        rate *= rate_gain("noise", rate_batch, batch, noise_scale, normalized)
+    return Recommendation(batch, -(-batch // 2), high, rate and float(f"{rate:.2g}"))
