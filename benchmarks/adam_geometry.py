@@ -54,4 +54,8 @@ def noise_scales(folder):
 
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:]):
-        print("{}: median noise scale {:.0f} plain, {:.0f} in Adam's geometry".format(path, *noise_scales(path)))
+        print(
+            "{}: median noise scale {:.0f} plain, {:.0f} in Adam's geometry".format(
+                path, *noise_scales(path)
+            )
+        )

@@ -23,13 +23,14 @@ from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from torch import nn
 
 from noisebatch import measure_noise
+from noisebatch.batch import Batch
 from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.models.resnet import ResNet
 from noisebatch.models.transformer import Transformer
 from noisebatch.noise.calibration import LONGEST_INTERVAL
 from noisebatch.noise.meter import NoiseMeter
-from noisebatch.objective import Batch, Objective
+from noisebatch.objective import Objective
 from noisebatch.spec import DataSpec
 from noisebatch.training.host import keep_freed_memory
 

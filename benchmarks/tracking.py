@@ -64,9 +64,17 @@ def figures(kind, C, seeds=range(10), **options):
 
 
 def main():
-    print("| Controller | C = 4: error | jitter | C = 16: error | jitter | C = 100: error | jitter |")
+    print(
+        "| Controller | C = 4: error | jitter | C = 16: error | jitter | C = 100: error | jitter |"
+    )
     print("|---" * 7 + "|")
-    kinds = (RawController, VarianceController, CurvatureController, PIDController, KalmanController)
+    kinds = (
+        RawController,
+        VarianceController,
+        CurvatureController,
+        PIDController,
+        KalmanController,
+    )
     for kind in kinds:
         cells = ["{:.2f} | {:.3f}".format(*figures(kind, C)) for C in (4, 16, 100)]
         print(f"| `{kind.__module__.rpartition('.')[2]}` | {' | '.join(cells)} |")

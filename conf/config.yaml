@@ -39,7 +39,8 @@ evaluation:
 
 seed: 0
 resume: null
-progress_bar: true
+# Jobs that run side by side would draw over each other's bars.
+progress_bar: ${if_in:${hydra:runtime.choices.hydra/launcher},basic,true,false}
 
 hydra:
   # The run saves its own config, once it knows that the folder does not hold another run.

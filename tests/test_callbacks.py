@@ -177,6 +177,34 @@ class Pinned(AdaptiveBatch):
     batch_size = property(lambda self: 4 * self._start)
 
 
+@pytest.mark.parametrize(("coupling", "gain"), [("linear", 4), ("sqrt", 2)])
+def test_the_rate_gain_reaches_the_step_and_not_the_scheduler(coupling, gain):
+    def decaying(rate, factor):
+        def make(parameters):
+            optimizer = torch.optim.SGD(parameters, rate)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, factor)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+        return Classifier(optimizer=make)
+
+    held, large = decaying(0.1, 0.95), decaying(gain * 0.1 * 0.95**3, 0.95**4)
+    trainer = fit(held, loader(16), Pinned(coupling=coupling))
+    fit(large, loader(64))
+    torch.testing.assert_close(held.state_dict(), large.state_dict())
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.1 * 0.95**32)
+    assert trainer.callback_metrics["lr_gain"] == gain
+
+
+@pytest.mark.parametrize("kind", [NoiseMonitor, AdaptiveBatch])
+def test_both_callbacks_recommend_a_batch(kind):
+    noise = kind()
+    assert noise.recommendation is None
+    fit(Classifier(), loader(32), noise, max_epochs=4)
+    batch, low, high, rate = noise.recommendation
+    assert 32 < batch <= high <= min(4 * low, 512), "random labels are nearly all noise"
+    assert 0.1 < rate < 0.1 * batch / 32
+
+
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
@@ -199,7 +227,7 @@ def test_held_steps_equal_true_large_batches(options, tolerance):
     fit(
         held,
         loader(8, 216),
-        pinned := Pinned(),
+        pinned := Pinned(coupling="none"),
         max_epochs=2,
         accumulate_grad_batches=2,
         **options(),

@@ -92,7 +92,9 @@ def test_augmentation_gives_every_shift_and_mirror_image():
     padded = np.pad(image, ((1, 1), (1, 1), (0, 0)))
     windows = [padded[top : top + 4, left : left + 5] for top in range(3) for left in range(3)]
     expected = {view.tobytes() for window in windows for view in (window, window[:, ::-1])}
-    augmented = Augmentation(crop=1, flip=True)(image.expand(400, -1, -1, -1), (0,))
+    augmented = Augmentation(crop=1, flip=True)(
+        image.expand(400, -1, -1, -1), (0,), 400, slice(None)
+    )
     assert {each.numpy().tobytes() for each in augmented} == expected
 
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import nn
 
+from noisebatch.batch import Batch
 from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.noise.meter import NoiseMeter
-from noisebatch.objective import Batch, Objective
+from noisebatch.objective import Objective
 from noisebatch.spec import DataSpec
 from noisebatch.terms import PLAIN, Term
 

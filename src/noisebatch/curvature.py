@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from noisebatch.batch import Batch
 from noisebatch.noise.norms import norm, widen
 from noisebatch.noise.reading import Curvature
 from noisebatch.noise.sandbox import gradient_of, sandbox
-from noisebatch.objective import Batch, Objective
+from noisebatch.objective import Objective
 from noisebatch.terms import PLAIN, Term
 
 SMALLEST_PART = 2
@@ -18,7 +19,7 @@ def probe_curvature(objective: Objective, batch: Batch, population: int | None) 
     bᵀHa estimates GᵀHG, and aᵀHa exceeds it by tr(HΣ) over the examples in a. The product is a
     central difference of gradients, so the model needs no second derivative.
     """
-    if (size := batch.size // 3) < SMALLEST_PART:
+    if (size := int(min(objective.ranks.gather(batch.size)[0])) // 3) < SMALLEST_PART:
         return None
     parameters = objective.parameters
 
@@ -40,7 +41,7 @@ def probe_curvature(objective: Objective, batch: Batch, population: int | None) 
         bent = [difference / (2 * step) for difference in gradient(2, tuple(ends))]
     products = [_dot(a, a), _dot(b, a), _dot(a, bent), _dot(b, bent)]
     own, crossed, bent_own, bent_crossed = torch.stack(products).tolist()
-    examples = size
+    examples = size * objective.ranks.count
     variance, bent_variance = examples * (own - crossed), examples * (bent_own - bent_crossed)
     overlap = 1 / population if population else 0  # parts of one pass are slightly opposed
     return Curvature(

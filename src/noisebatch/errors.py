@@ -13,9 +13,16 @@ class Diverged(NoisebatchError):
     """The loss or the gradient stopped being finite."""
 
 
+class OutOfMemory(NoisebatchError):
+    """A pass did not fit in memory, and could not be cut into smaller chunks."""
+
+
 class Stopped(SystemExit):
     """A signal ended the run. Unlike an error, this also ends the rest of a sweep."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(128 + signal)
         self.message, self.signal = message, signal
+
+    def __reduce__(self) -> tuple[type["Stopped"], tuple[str, int]]:
+        return Stopped, (self.message, self.signal)

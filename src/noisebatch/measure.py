@@ -88,8 +88,9 @@ def measure_noise(
         meter.see_loss(loss)
         backward(loss if scaler is None else loss * scale)
         meter.finish()
-        synced = distributed and bool(model.require_backward_grad_sync)
-        reading = meter.read(scale, dataset_size, averaged_over_ranks=synced)
+        if distributed and model.require_backward_grad_sync:
+            meter.pool(1 / torch.distributed.get_world_size())
+        reading = meter.read(scale, dataset_size)
         assert reading is not None
         return replace(reading, loss=loss.item())
     finally:

@@ -1,13 +1,16 @@
 """The only code that runs the model: a batch in, its gradient in `.grad`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from noisebatch.batch import Batch
+from noisebatch.chunks import is_out_of_memory, smaller_chunk
 from noisebatch.noise.layout import Groups, map_tensors
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.meter import NoiseMeter
@@ -15,50 +18,41 @@ from noisebatch.noise.norms import widen
 from noisebatch.noise.one_pass import OnePass
 from noisebatch.noise.probe import Planner
 from noisebatch.noise.sandbox import backward, gradient_of, state_restored
+from noisebatch.ranks import ALONE, Ranks
 from noisebatch.terms import PLAIN, Term, each_term
 
 LossFunction = Callable[[Any, Any], Tensor]
 Observer = Callable[[Any, Any], None]  # sees each chunk's outputs and targets
-
-
-class Batch(NamedTuple):
-    """Examples along the first axis of every tensor, with their positions in the data set."""
-
-    inputs: Any
-    targets: Any
-    ids: Tensor
-
-    @property
-    def size(self) -> int:
-        return len(self.ids)
-
-    def rows(self, index: slice | Tensor) -> "Batch":
-        taken: Batch = map_tensors(lambda tensor: tensor[index], self)
-        return taken
+T = TypeVar("T")
 
 
 class Objective:
-    """A model and its mean loss.
+    """A model and its mean loss. With several ranks, each passes its own part of every batch.
 
     Attributes:
         chunk_size: the most examples that one forward pass takes; None for no limit.
+        may_chunk: `chunk_size` may shrink when memory runs out.
+        forget_observations: called before a failed pass is observed again.
         chunk_by_micro_batch: measure by running each micro-batch as a chunk of its own.
         separable: the loss is known to be a mean over examples that do not affect each other, and
             every parameter has a one-pass rule.
         meter: measures the gradients while it is set.
         scale: the loss scale of 16-bit training.
-        grad_evals: single-example gradients computed so far.
+        grad_evals: single-example gradients that this rank has computed.
     """
 
-    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
-        self.model, self.loss_fn = model, loss_fn
+    def __init__(self, model: nn.Module, loss_fn: LossFunction, ranks: Ranks = ALONE) -> None:
+        self.model, self.loss_fn, self.ranks = model, loss_fn, ranks
         self.chunk_size: int | None = None
+        self.may_chunk = False
+        self.forget_observations: Callable[[], None] = lambda: None
         self.chunk_by_micro_batch = False
         self.separable = False
         self.meter: NoiseMeter | None = None
         self.scale: Tensor | float = 1.0
         self.grad_evals = 0
         self._planner = Planner()
+        self._attempted = 0  # the size of the latest chunk
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -68,32 +62,61 @@ class Objective:
         self, batch: Batch, terms: Sequence[Term] = PLAIN, observe: Observer | None = None
     ) -> Tensor:
         """Set `.grad` to the sum of the terms, and return the first term's loss."""
-        if self._chunk_size(batch.size) < batch.size:
-            return self.backward_over([batch], batch.size, terms, observe)
-        self.model.zero_grad()
-        return self._backward_chunk(batch, terms, observe, whole_size=None)[0]
+        return self.backward_over(lambda: [batch], batch.size, terms, observe)
 
     def backward_over(
         self,
-        batches: Iterable[Batch],
+        batches: Callable[[], Iterable[Batch]],
         examples: int,
         terms: Sequence[Term] = PLAIN,
         observe: Observer | None = None,
     ) -> Tensor:
         """The same for the mean loss over several batches, which hold `examples` in all."""
-        self.model.zero_grad()
-        results = [
-            self._backward_chunk(batch.rows(rows), terms, observe, examples)
-            for batch in batches
-            for rows in Groups(batch.size, self._chunk_size(batch.size))
-        ]
-        loss, weight = _weighted_mean(results)
-        if isinstance(weight, Tensor):  # the loss has weights of its own
+
+        def backward_locally() -> tuple[Tensor, Tensor | float]:
+            self.model.zero_grad()
+            results = []
+            for batch in batches():
+                size = self._attempted = self._chunk_size(batch.size)
+                if size == examples and self.ranks.count == 1:
+                    return self._backward_chunk(batch, terms, observe, whole_size=None)
+                chunks = map(batch.rows, Groups(batch.size, size))
+                results += [self._backward_chunk(c, terms, observe, examples) for c in chunks]
+            return _weighted_mean(results)
+
+        loss, weight = self._within_memory(backward_locally, observe)
+        if self.ranks.count > 1:
+            own = torch.stack(
+                [torch.where(loss.new_tensor(0) < weight, loss, 0), loss.new_ones(())]
+            )
+            total, weight = self.ranks.sum_gradients(self.parameters, examples, own * weight)
+            loss = total / weight
+            if self.meter is not None:
+                self.meter.pool(examples)
+        if isinstance(weight, Tensor):  # the loss has weights of its own, or the ranks do
             gradients = [p.grad for p in self.parameters if p.grad is not None]
             torch._foreach_div_(gradients, torch.where(weight > 0, weight, 1))
             if self.meter is not None:
                 self.meter.normalize()
         return loss
+
+    def _within_memory(self, attempt: Callable[[], T], observe: Observer | None) -> T:
+        """Halve the chunk until the attempt fits."""
+        counted = self.grad_evals
+        while True:
+            try:
+                return attempt()
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            unit = self.meter.micro_batch if self.meter else 1
+            self.chunk_size = smaller_chunk(self._attempted, unit, self.may_chunk)
+            self.grad_evals = counted
+            if self.meter is not None:
+                self.meter.reset()
+            if observe is not None:
+                self.forget_observations()
 
     @contextmanager
     def unmeasured(self) -> Iterator[None]:
@@ -108,8 +131,7 @@ class Objective:
     ) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """The batch's loss, and the stacked gradients of each block's own mean loss."""
         blocks, parameters = Groups(batch.size, block), self.parameters
-        fits = batch.size <= (self.chunk_size or batch.size)
-        if self.separable and fits and (found := self._in_one_pass(batch, blocks, observe)):
+        if found := self._within_memory(lambda: self._in_one_pass(batch, blocks, observe), observe):
             return found
         losses: list[tuple[Tensor, Tensor | float]] = []
         stacked = {p: p.new_empty(len(blocks), *p.shape) for p in parameters}
@@ -124,6 +146,9 @@ class Objective:
     def _in_one_pass(
         self, batch: Batch, blocks: Groups, observe: Observer
     ) -> tuple[Tensor, dict[Tensor, Tensor]] | None:
+        if not self.separable or batch.size > (self.chunk_size or batch.size):
+            return None
+        self._attempted = batch.size
         pair, parameters = (batch.inputs, batch.targets), self.parameters
         plan = self._planner.plan_for(self.model, pair, partial(self._scaled_losses, PLAIN), 0)
         taps = plan if plan.tappable else None
@@ -162,7 +187,9 @@ class Objective:
             results.append((loss.detach(), _weight_of(loss, batch.size)))
         for module, mode in modes:
             module.training = mode
-        return _weighted_mean(results)[0].item()
+        mean, weight = map(float, _weighted_mean(results)) if results else (0.0, 0.0)
+        totals, weights = self.ranks.gather(mean * weight if weight else 0, weight)
+        return sum(totals) / sum(weights) if sum(weights) else math.nan
 
     def _chunk_size(self, examples: int) -> int:
         size = min(self.chunk_size or examples, examples)
@@ -187,16 +214,17 @@ class Objective:
             )
         first: Tensor | None = None
         weight: Tensor | float = 1.0
-        for term, outputs, loss in self._run(terms, pair):
-            if first is None:
-                first = loss.detach()
-                if whole_size is not None:
-                    weight = _weight_of(loss, chunk.size) / whole_size
-                if meter is not None:
-                    meter.see_loss(loss)
-                if observe is not None:
-                    observe(map_tensors(Tensor.detach, outputs), chunk.targets)
-            backward(loss * (term.coefficient * weight * self.scale))
+        with closing(self._run(terms, pair)) as passes:
+            for term, outputs, loss in passes:
+                if first is None:
+                    first = loss.detach()
+                    if whole_size is not None:
+                        weight = _weight_of(loss, chunk.size) / whole_size
+                    if meter is not None:
+                        meter.see_loss(loss)
+                    if observe is not None:
+                        observe(map_tensors(Tensor.detach, outputs), chunk.targets)
+                backward(loss * (term.coefficient * weight * self.scale))
         if meter is not None:
             meter.finish(weight)
         self.grad_evals += chunk.size * len(terms)
@@ -209,7 +237,7 @@ class Objective:
 
     def _run(
         self, terms: Sequence[Term], pair: tuple[Any, Any]
-    ) -> Iterator[tuple[Term, Any, Tensor]]:
+    ) -> Generator[tuple[Term, Any, Tensor], None, None]:
         """Each term's outputs and loss. Its weights stay in place until the next is asked for."""
         inputs, targets = pair
         for term in each_term(terms, partial(state_restored, self.model)):

@@ -30,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         return 2
-    print(f"{compact_table(report.table)}\n\nReport: {report.page}")
+    parts = (compact_table(report.table), report.critical_batch, f"Report: {report.page}")
+    print(*filter(None, parts), sep="\n\n")
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -99,6 +100,14 @@ class RunFolder:
     def files(self) -> list[Path]:
         return [self.config, self.metrics, self.summary, self.checkpoint, self.weights]
 
+    @property
+    def resume_command(self) -> str:
+        """Quoted for Hydra and for the shell, where the path needs it."""
+        path = str(self.path)
+        plain = path.isascii() and shlex.quote(path) == path and not set(path) & set("=,")
+        argument = f"resume={path}" if plain else shlex.quote(f'resume="{path}"')
+        return f"python -m noisebatch.train {argument}"
+
     @contextmanager
     def claimed(self, new: bool) -> Iterator[None]:
         """Keep other processes out. A `new` run is refused a folder that holds another."""
@@ -109,7 +118,9 @@ class RunFolder:
             raise InputError(f"{self.path} is in use by a run that is still going") from None
         try:
             if new and any(path.exists() for path in self.files):
-                raise InputError(f"{self.path} already holds a run; choose another hydra.run.dir")
+                raise InputError(
+                    f"{self.path} already holds a run; resume it, or choose another hydra.run.dir"
+                )
             yield
         finally:
             lock.release()

@@ -1,6 +1,6 @@
 """Train with a noise-controlled batch size: `python -m noisebatch.train controller.C=100`."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import hydra
@@ -8,9 +8,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from noisebatch.config import schema
-from noisebatch.config.check import checked_settings
+from noisebatch.config.check import checked_settings, resumed_settings
 from noisebatch.config.command_line import CONF, job_errors_reported, run_command
-from noisebatch.errors import InputError
+from noisebatch.launch import node_rank, train_on_ranks
 from noisebatch.run_folder import RunFolder
 
 schema.register()
@@ -29,18 +29,19 @@ def main(config: DictConfig) -> float:
 
 
 def _run(config: DictConfig, new_folder: Path, overrides: list[str]) -> float:
-    if config.resume is None:
+    new = config.resume is None
+    if new:
         folder, settings = RunFolder(new_folder), checked_settings(config)
     else:
-        if others := [text for text in overrides if not text.startswith("resume=")]:
-            raise InputError(f"resume continues with the run's own settings; drop {others[0]}")
         folder = RunFolder(Path(config.resume).expanduser().absolute())
-        settings = folder.read_config()
+        settings = resumed_settings(folder.read_config(), config, overrides)
+    with folder.claimed(new) if node_rank(settings["device"]) == 0 else nullcontext():
+        if settings["device"]["name"] == "ddp":
+            return train_on_ranks(settings, folder, overrides if new else None)
+        # Importing torch takes seconds, so it waits until the settings are known to be sound.
+        from noisebatch.training.run import train
 
-    # Importing torch takes seconds, so it waits until the settings are known to be sound.
-    from noisebatch.training.run import train
-
-    return train(settings, folder, overrides, resume=config.resume is not None)
+        return train(settings, folder, overrides if new else None)
 
 
 if __name__ == "__main__":

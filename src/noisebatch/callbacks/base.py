@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -83,6 +84,8 @@ class NoiseCallback(Callback):
     def see_optimizer(self, optimizer: Optimizer) -> None:
         """Those that divide by the gradient's size have an epsilon, or else a pair of betas."""
         self._normalized = not {"eps", "betas"}.isdisjoint(optimizer.defaults)
+        if self.controller is not None:
+            self.control_with(self.controller)
 
     def gain(self, batch_size: int) -> float:
         """The factor for the learning rate of a step on this batch."""
@@ -98,7 +101,7 @@ class NoiseCallback(Callback):
             self.control_state = self.controller.advance(self.control_state, seconds)
 
     def control_with(self, controller: Controller) -> None:
-        self.controller = controller
+        self.controller = replace(controller, normalized=self._normalized)
         self.control_state = controller.start() | self.control_state  # a checkpoint's state wins
         self.meter.halve = controller.halves_small_batches
 

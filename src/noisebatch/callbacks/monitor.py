@@ -140,8 +140,10 @@ class NoiseMonitor(NoiseCallback):
         self.end_step()
 
     def _read(self, trainer: Trainer, scale: Tensor | float) -> None:
-        self.population, ranks = _population(trainer), trainer.world_size > 1
-        self.absorb(self.meter.read(scale, self.population, averaged_over_ranks=ranks))
+        if trainer.world_size > 1:
+            self.meter.pool(1 / trainer.world_size)
+        self.population = _population(trainer)
+        self.absorb(self.meter.read(scale, self.population))
         if self.reading is not None and math.isfinite(self.reading.grad_norm):  # no overflow
             self._unlogged |= {k: v for k, v in self.figures.items() if not math.isnan(v)}
 

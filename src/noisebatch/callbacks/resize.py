@@ -1,5 +1,6 @@
 """The application's callback: split, measure, resize."""
 
+import math
 import time
 from dataclasses import replace
 from typing import Any, Protocol
@@ -7,12 +8,13 @@ from typing import Any, Protocol
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
+from noisebatch.batch import Batch
 from noisebatch.callbacks.base import NoiseCallback
 from noisebatch.control.base import Controller
 from noisebatch.curvature import probe_curvature
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Curvature
-from noisebatch.objective import Batch, Objective
+from noisebatch.objective import Objective
 
 
 class Resizable(Protocol):
@@ -64,5 +66,8 @@ class BatchResizer(NoiseCallback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         before, self._clock = self._clock, time.perf_counter()
-        self.end_step(self._clock - before)
+        seconds = math.nan
+        if self.controller is not None and self.controller.is_timing(self.control_state):
+            seconds = max(self.objective.ranks.gather(self._clock - before)[0])
+        self.end_step(seconds)
         self.data.batch_size = self.batch_size

@@ -12,6 +12,7 @@ from noisebatch.config.build import Settings, build
 from noisebatch.errors import InputError
 
 DEFAULT_STEPS = 300
+FREE_ON_RESUME = ("device.chunk_size", "device.threads", "progress_bar")
 
 
 def checked_settings(config: DictConfig) -> Settings:
@@ -34,6 +35,20 @@ def checked_settings(config: DictConfig) -> Settings:
     build(settings, "controller", micro_batch=settings["noise"]["micro_batch"])
     checked: Settings = settings
     return checked
+
+
+def resumed_settings(stored: Settings, config: DictConfig, overrides: list[str]) -> Settings:
+    """A run's own settings, but for the few that say how to compute it."""
+    _check_node(config, "")
+    settings = OmegaConf.create(stored)
+    for override in overrides:
+        key = override.partition("=")[0]
+        if key in FREE_ON_RESUME:
+            OmegaConf.update(settings, key, OmegaConf.select(config, key))
+        elif key != "resume":
+            raise InputError(f"resume continues with the run's own settings; drop {override}")
+    resumed: Any = OmegaConf.to_container(settings)
+    return dict(resumed)
 
 
 def _check_node(node: DictConfig, prefix: str) -> None:

@@ -171,10 +171,17 @@ class StronglyConvexSchedule(Option):
 
 @dataclass
 class Device:
-    name: str = one_of("auto", "cpu", "cuda", "mps")
+    name: str = one_of("auto", "cpu", "cuda", "mps", "ddp")
     precision: str = one_of(*PRECISIONS)
     threads: int | None = positive()
     chunk_size: int | None = positive()
+
+
+@dataclass
+class DDP(Device):
+    accelerator: str = one_of("auto", "cpu", "cuda")
+    devices: int = between(1, 256)
+    num_nodes: int = between(1, 4096)
 
 
 @dataclass

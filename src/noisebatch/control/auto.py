@@ -1,7 +1,6 @@
 """The controller with no C."""
 
 import math
-import os
 from dataclasses import dataclass
 
 from noisebatch.control.base import Controller, State
@@ -10,21 +9,25 @@ from noisebatch.errors import InputError
 from noisebatch.noise.reading import Reading
 
 GOALS = ("time", "steps")
-CRITICAL_SHARE = float(
-    os.environ.get("K", 0.25)
-)  # of the noise scale: the largest batch that keeps the accuracy
-LARGEST_CHANGE = float(os.environ.get("R", 0.02))  # of the logarithm of the size, in one step
+# These three were chosen on the benchmark's mlp and cnn tasks. The first two are parts of the noise
+# scale: the largest batch that keeps the accuracy, and the batch at which a step does half of what
+# a noiseless one would.
+SAFE_SHARE, CRITICAL_SHARE = 0.25, 0.5
+ADAM_FACTOR = 2  # the noise scale in Adam's own geometry is about this much larger
+LARGEST_CHANGE = 0.02  # of the logarithm of the size, in one step
 TRIAL_STEPS, TRIAL_RATIO = 12, 8
 LARGEST_COST = 16  # times the larger trial batch; timings cannot resolve more
 
 
-def best_batch(noise_scale: float, step_cost: float | None) -> float:
+def best_batch(noise_scale: float, step_cost: float | None, normalized: bool = False) -> float:
     """The batch for the most progress a second or, without a cost, for the fewest steps.
 
     With a critical batch c, a batch B makes progress B / (B + c) in a time of step_cost + B.
     """
-    critical = CRITICAL_SHARE * noise_scale
-    return critical if step_cost is None else math.sqrt(critical * step_cost)
+    noise_scale *= ADAM_FACTOR if normalized else 1
+    if step_cost is None:
+        return SAFE_SHARE * noise_scale
+    return math.sqrt(CRITICAL_SHARE * noise_scale * step_cost)
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class AutoController(Controller):
         if math.isnan(noise_scale):
             return state
         cost = self.costs(state).get("step_cost")
-        target = best_batch(noise_scale, cost)
+        target = best_batch(noise_scale, cost, self.normalized)
         if cost is None:
             # Once SGD stalls, the noise scale falls with the batch, and would drag it ever lower.
             target = max(target, self.batch_size)

@@ -22,6 +22,7 @@ class Controller(ABC):
         batch_size: the first batch.
         smoothing: the part of the old value that each moving average keeps.
         coupling: how the learning rate follows the batch; see `rate_gain`.
+        normalized: the optimizer divides by the gradient's size, as Adam does.
     """
 
     C: float = 100.0
@@ -31,6 +32,7 @@ class Controller(ABC):
     smoothing: float = 0.8
     micro_batch: int = 16
     coupling: str = "none"
+    normalized: bool = False
 
     SIZES: ClassVar[tuple[str, ...]] = ("batch_size", "min_batch", "max_batch")
     adapts: ClassVar[bool] = True

@@ -1,7 +1,5 @@
 """The rule on a filtered noise scale."""
 
-import math
-
 from noisebatch.control.base import Controller, State
 from noisebatch.control.tracking import NoiseTracker, is_informative
 from noisebatch.noise.reading import Reading
@@ -22,4 +20,7 @@ class KalmanController(Controller):
             return state
         target = self.C / self.micro_batch * tracker.noise_scale
         kept = self.smoothing**2  # the filter has done most of the smoothing
-        return {"size": state['size'] ** kept * self.clamp(target) ** (1 - kept), **tracker._asdict()}
+        return {
+            "size": state["size"] ** kept * self.clamp(target) ** (1 - kept),
+            **tracker._asdict(),
+        }

@@ -57,7 +57,7 @@ def recommend(
     """`rate` is taken to suit `rate_batch`. `normalized` is as for `rate_gain`."""
     if math.isnan(noise_scale):
         return None
-    best = max(best_batch(noise_scale, step_cost), SMALLEST_BATCH)
+    best = max(best_batch(noise_scale, step_cost, normalized), SMALLEST_BATCH)
     grain = 2 ** (math.floor(math.log2(best)) - 1)  # 32, 48, 64, 96 and so on
     batch: int = grain * round(best / grain)
     batch, high = (min(size, population or size) for size in (batch, 2 * batch))

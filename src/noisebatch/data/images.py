@@ -59,15 +59,17 @@ class Augmentation:
     crop: int = 0
     flip: bool = False
 
-    def __call__(self, pixels: Tensor, key: tuple[int, ...]) -> Tensor:
+    def __call__(self, pixels: Tensor, key: tuple[int, ...], whole: int, own: slice) -> Tensor:
+        """`pixels` are the rows `own` of a batch of `whole` examples."""
         if not (self.crop or self.flip):
             return pixels
         count, height, width, channels = pixels.shape
         generator = np.random.default_rng(key)
-        top, left = torch.from_numpy(generator.integers(2 * self.crop + 1, size=(2, count, 1)))
+        shifts = generator.integers(2 * self.crop + 1, size=(2, whole, 1))
+        top, left = torch.from_numpy(shifts[:, own])
         rows, columns = top + torch.arange(height), left + torch.arange(width)
         if self.flip:
-            mirrored = torch.from_numpy(generator.random((count, 1)) < 0.5)
+            mirrored = torch.from_numpy(generator.random((whole, 1))[own] < 0.5)
             columns = torch.where(mirrored, columns.flip(1), columns)
         padded = functional.pad(pixels, (0, 0, *[self.crop] * 4))
         rows = rows + torch.arange(count)[:, None] * padded.shape[1]

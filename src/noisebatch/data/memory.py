@@ -1,15 +1,17 @@
 """Data that fits in memory: a batch is one indexing operation."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from noisebatch.batch import Batch
 from noisebatch.noise.layout import Groups
-from noisebatch.objective import Batch
 from noisebatch.order import Ids, Order
+from noisebatch.ranks import ALONE, Ranks
 
 
 class MemorySplit:
@@ -30,11 +32,13 @@ class MemorySplit:
     def _inputs_at(self, rows: Tensor) -> Any:
         return self.inputs.index_select(0, rows)
 
-    def reader(self, order: Order, position: int) -> "MemoryReader":
-        return MemoryReader(self, order, position)
+    def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> "DirectReader":
+        return DirectReader(
+            lambda _, ids: self.fetch(torch.from_numpy(ids)), order, position, ranks
+        )
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        for rows in Groups(self.size, size):
+    def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
+        for rows in list(Groups(self.size, size))[ranks.index :: ranks.count]:
             yield self.fetch(torch.arange(rows.start, rows.stop))
 
     def fingerprint(self) -> str:
@@ -47,11 +51,16 @@ class MemorySplit:
         return f"{self.size} examples, checksum {checksum:08x}"
 
 
-class MemoryReader:
-    def __init__(self, split: MemorySplit, order: Order, position: int) -> None:
-        self._split, self._order, self._position = split, order, position
+@dataclass
+class DirectReader:
+    """Fetches examples when they are asked for. `fetch` takes their position and their ids."""
 
-    def take(self, count: int) -> Batch:
-        ids = self._order.ids(self._position, count)
-        self._position += count
-        return self._split.fetch(torch.from_numpy(ids))
+    fetch: Callable[[int, Ids], Batch]
+    order: Order
+    position: int
+    ranks: Ranks
+
+    def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
+        rows = self.ranks.rows(count, unit)
+        start, self.position = self.position + rows.start, self.position + count
+        return self.fetch(start, self.order.ids(start, rows.stop - rows.start)), rows

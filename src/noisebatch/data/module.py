@@ -8,12 +8,13 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from noisebatch.batch import Batch
 from noisebatch.data.images import Augmentation, normalize
-from noisebatch.data.splits import Split, Splits
+from noisebatch.data.splits import Reader, Split, Splits
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import map_tensors
-from noisebatch.objective import Batch
 from noisebatch.order import Order
+from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
 
 AUGMENTATION_STREAM, PASS_STREAM = 1, 2
@@ -46,15 +47,25 @@ class _Endless:
 class ResizableData(LightningDataModule):
     """Each pass shows every example once. A batch may span the end of one pass and the next.
 
+    Sizes and positions count the examples of all ranks. Each rank is given its own part.
+
     Attributes:
         batch_size: the size of the next batch.
         position: examples drawn so far.
         drawn_size: the size of the latest batch.
         cut: the part of the latest batch that `limit` left.
         limit: the last batch is cut so that `position` ends here.
+        coupled: the model normalises over the batch, so it must never get a single example.
+        micro_batch: ranks get whole ones where they can.
     """
 
-    def __init__(self, splits: Splits, seed: int, augmentation: Augmentation | None = None) -> None:
+    def __init__(
+        self,
+        splits: Splits,
+        seed: int,
+        augmentation: Augmentation | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
         super().__init__()
         self.splits, self.seed, self.augmentation = splits, seed, augmentation
         self.order = Order(splits.train.size or 1, seed)
@@ -62,7 +73,7 @@ class ResizableData(LightningDataModule):
         self.cut = 1.0
         self.position = 0
         self.limit: int | None = None
-        self.smallest_batch = 1
+        self.ranks, self.coupled, self.micro_batch = ranks, False, 1
         self._reader: Any = None
         parts = {"train": splits.train, "val": splits.val, "test": splits.test}
         self._fingerprints = {name: part.fingerprint() for name, part in parts.items() if part}
@@ -72,20 +83,25 @@ class ResizableData(LightningDataModule):
         return self.splits.train.size
 
     @property
+    def smallest_batch(self) -> int:
+        return self.ranks.count * (2 if self.coupled else 1)
+
+    @property
     def wanted_size(self) -> int:
         size, block = min(self.batch_size, self.population or self.batch_size), self.order.block
         return size if size == self.population else max(size // block, 1) * block
 
     def draw(self) -> Batch:
         if self._reader is None:
-            self._reader = self.splits.train.reader(self.order, self.position)
+            self._reader = self.splits.train.reader(self.order, self.position, self.ranks)
         size = self.wanted_size
         if self.limit is not None:
-            size = min(size, max(self.limit - self.position, self.smallest_batch))
+            size = min(size, self.limit - self.position)
+        size = max(size, self.smallest_batch)
         self.cut = min(size / self.wanted_size, 1)
         if self.order.block > 1:
             size = self.order.examples_in(-(-size // self.order.block), self.position)
-        batch = self._augmented(self._reader.take(size), AUGMENTATION_STREAM, self.position)
+        batch = self._take(self._reader, size, AUGMENTATION_STREAM, self.position)
         self.position += size
         self.drawn_size = size
         return batch
@@ -94,17 +110,19 @@ class ResizableData(LightningDataModule):
         """All training examples, as training sees them: shuffled, and augmented afresh."""
         assert self.population is not None
         # BatchNorm must meet batches like those that it trains on, and none of a single example.
-        size = self.drawn_size if self.smallest_batch > 1 else max(self.drawn_size, PASS_BATCH)
+        size = max(self.drawn_size, 0 if self.coupled else PASS_BATCH * self.ranks.count)
         count = max(self.population // size, 1)
-        reader = self.splits.train.reader(Order(self.population, self.seed + self.position), 0)
+        order = Order(self.population, self.seed + self.position)
+        reader = self.splits.train.reader(order, 0, self.ranks)
         for index in range(count):
-            batch = reader.take((self.population + index) // count)
-            yield self.prepare(self._augmented(batch, PASS_STREAM, self.position, index), like)
+            size = (self.population + index) // count
+            yield self.prepare(self._take(reader, size, PASS_STREAM, self.position, index), like)
 
-    def _augmented(self, batch: Batch, *key: int) -> Batch:
+    def _take(self, reader: Reader, size: int, *key: int) -> Batch:
+        batch, rows = reader.take(size, 1 if self.coupled else self.micro_batch)
         if self.augmentation is None:
             return batch
-        return batch._replace(inputs=self.augmentation(batch.inputs, (self.seed, *key)))
+        return batch._replace(inputs=self.augmentation(batch.inputs, (self.seed, *key), size, rows))
 
     def prepare(self, batch: Batch, like: Tensor) -> Batch:
         """Move a batch to a parameter's device, and give it the types that the model needs."""
@@ -114,7 +132,13 @@ class ResizableData(LightningDataModule):
         return Batch(prepare_inputs(inputs, spec, like.dtype), targets, batch.ids)
 
     def whole(self, split: Split, size: int, like: Tensor) -> Iterator[Batch]:
-        return (self.prepare(batch, like) for batch in split.batches(size))
+        """This rank's part of a split."""
+        size = max(min(size, (split.size or size * self.ranks.count) // self.ranks.count), 1)
+        return (self.prepare(batch, like) for batch in split.batches(size, self.ranks))
+
+    def sample(self, size: int, like: Tensor) -> Batch:
+        """The first training examples, the same on every rank."""
+        return self.prepare(next(self.splits.train.batches(size)), like)
 
     def train_dataloader(self) -> _Endless:
         return _Endless(self.draw)

@@ -6,15 +6,19 @@ from typing import Protocol
 
 import numpy as np
 
+from noisebatch.batch import Batch
 from noisebatch.errors import InputError
-from noisebatch.objective import Batch
 from noisebatch.order import Ids, Order
+from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
 
 
 class Reader(Protocol):
-    def take(self, count: int) -> Batch:
-        """The next examples of an endless series of passes."""
+    def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
+        """This rank's part of the next examples of an endless series of passes, and its place.
+
+        Where it can, a rank gets whole `unit`s, so that the micro-batches are those of one process.
+        """
 
 
 class Split(Protocol):
@@ -22,11 +26,11 @@ class Split(Protocol):
     def size(self) -> int | None:
         """None for a stream."""
 
-    def reader(self, order: Order, position: int) -> Reader:
+    def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Reader:
         """Shuffled passes, starting after `position` examples."""
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        """One pass, in order."""
+    def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
+        """This rank's batches of one pass, in order."""
 
     def fingerprint(self) -> str:
         """Changes when the data does, as far as that can be told cheaply."""

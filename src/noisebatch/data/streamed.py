@@ -16,11 +16,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from noisebatch.batch import Batch
+from noisebatch.data.memory import DirectReader
+from noisebatch.data.splits import Reader
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import Groups, map_tensors, tensors_in
 from noisebatch.noise.sandbox import random_streams_restored
-from noisebatch.objective import Batch
 from noisebatch.order import Ids, Order
+from noisebatch.ranks import ALONE, Ranks
 
 CHUNK = 64
 
@@ -57,19 +60,38 @@ def concatenate(batches: list[Batch]) -> Batch:
 
 
 class Regrouper:
-    """Cuts a series of chunks into batches of any size."""
+    """Cuts a series of chunks, which all ranks read whole, into batches of any size."""
 
-    def __init__(self, chunks: Iterable[Batch], skip: int) -> None:
-        self._chunks, self._skip = iter(chunks), skip
+    def __init__(self, chunks: Iterable[Batch], skip: int, ranks: Ranks) -> None:
+        self._chunks, self._skip, self._ranks = iter(chunks), skip, ranks
         self._held: list[Batch] = []
 
-    def take(self, count: int) -> Batch:
+    def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
+        rows = self._ranks.rows(count, unit)
+        return self._next(count).rows(rows), rows
+
+    def _next(self, count: int) -> Batch:
         start, self._skip = self._skip, 0
         while sum(chunk.size for chunk in self._held) < start + count:
             self._held.append(next(self._chunks))
         held = concatenate(self._held)
         self._held = [held.rows(slice(start + count, None))] if held.size > start + count else []
         return held.rows(slice(start, start + count))
+
+
+class DealtRegrouper(Regrouper):
+    """For chunks of one rank's own examples, dealt in turn: workers cannot know the batches."""
+
+    def __init__(self, chunks: Iterable[Batch], position: int, ranks: Ranks) -> None:
+        skipped = range(ranks.index, position % (CHUNK * ranks.count), ranks.count)
+        super().__init__(chunks, len(skipped), ranks)
+        self._position = position
+
+    def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
+        first = (self._ranks.index - self._position) % self._ranks.count
+        self._position += count
+        rows = slice(first, count, self._ranks.count)
+        return self._next(len(range(count)[rows])), rows
 
 
 def _leave_signals_to_the_parent(_: int) -> None:
@@ -112,13 +134,22 @@ class StreamedSplit(Dataset[Batch]):
             examples = [self.dataset[row] for row in self.members[ids].tolist()]
         return collate(examples, torch.from_numpy(ids))
 
-    def reader(self, order: Order, position: int) -> Regrouper:
-        first, skip = divmod(position, CHUNK)
-        keys = (((order.seed, n), order.ids(n * CHUNK, CHUNK)) for n in itertools.count(first))
-        return Regrouper(_load(self, keys, self.workers), skip)
+    def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Reader:
+        if ranks.count > 1 and not self.workers:
+            return DirectReader(lambda at, ids: self[(order.seed, at), ids], order, position, ranks)
+        span = CHUNK * ranks.count
+        keys = (
+            (
+                (order.seed, n * ranks.count + ranks.index),
+                order.ids(n * span, span)[ranks.index :: ranks.count],
+            )
+            for n in itertools.count(position // span)
+        )
+        return DealtRegrouper(_load(self, keys, self.workers), position, ranks)
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        keys = (((r.start,), np.arange(r.start, r.stop)) for r in Groups(self.size, size))
+    def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
+        own = list(Groups(self.size, size))[ranks.index :: ranks.count]
+        keys = (((rows.start,), np.arange(rows.start, rows.stop)) for rows in own)
         return _load(self, keys, self.workers if self.size > 4 * size else 0)
 
     def fingerprint(self) -> str:
@@ -154,11 +185,12 @@ class IterableSplit:
             raise InputError("data._target_: the stream is empty")
         return collate(examples, torch.arange(len(examples)))
 
-    def reader(self, order: Order, position: int) -> Regrouper:
-        return Regrouper(_load(_Passes(self, order.seed, position), None, self.workers), skip=0)
+    def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Regrouper:
+        return Regrouper(_load(_Passes(self, order.seed, position), None, self.workers), 0, ranks)
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        return self.one_pass(0, chunk=size, skip=self.held_out)
+    def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
+        every = self.one_pass(0, chunk=size, skip=self.held_out)
+        return itertools.islice(every, ranks.index, None, ranks.count)
 
     def fingerprint(self) -> str:
         return "a stream"

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,34 +13,18 @@ from torch import Tensor, nn
 from noisebatch.errors import InputError
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.layout import Groups
-from noisebatch.noise.loss_weights import WeightedMean
-from noisebatch.noise.norms import norm, row_norms, widen
+from noisebatch.noise.norms import norm, row_norms, stack_or_zeros
 from noisebatch.noise.one_pass import OnePass
-from noisebatch.noise.probe import LOSS, Plan, Planner
+from noisebatch.noise.probe import Planner
 from noisebatch.noise.reading import Reading
-from noisebatch.noise.replay import replay
 from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.noise.sandbox import Losses
 from noisebatch.noise.tally import Tally, reading_from_sums
+from noisebatch.noise.watch import WatchedPass, group_weights
 
 log = logging.getLogger("noisebatch")
 
 ENGINES = ("auto", "one_pass", "loop")
-
-
-@dataclass
-class _Pass:
-    """The batch that is being watched."""
-
-    model: nn.Module
-    batch: Any
-    losses: Losses
-    plan: Plan
-    groups: Groups
-    listener: OnePass
-    scale: Tensor | float
-    given_weights: Tensor | None
-    seen_weights: Tensor | None = None
 
 
 class NoiseMeter:
@@ -73,7 +57,7 @@ class NoiseMeter:
         self.calibration = Calibration()
         self.replayed: set[str] = set()  # the parameters that one pass could not measure
         self.planner = Planner()
-        self._pass: _Pass | None = None
+        self._pass: WatchedPass | None = None
         self.reset()
 
     @property
@@ -94,7 +78,7 @@ class NoiseMeter:
         self._parameters: list[Tensor] = []
         self._settled_norms: Tensor | None = None
         self._final_norms: Tensor | None = None
-        self._calibrating = False
+        self._calibrating = self._pooled = False
 
     def start(
         self,
@@ -127,15 +111,12 @@ class NoiseMeter:
         self._calibrating = coupled and len(groups) > 1
         if self._calibrating:
             self.calibration.compare(model, self._parameters, losses, batch, examples, scale)
-        given = None
-        if example_weights is not None:
-            if example_weights.shape != (examples,):
-                shape = tuple(example_weights.shape)
-                raise InputError(f"weights must have shape ({examples},), one each; got {shape}")
-            given = groups.stack(widen(example_weights)[:, None]).sum(1)
+        given = None if example_weights is None else group_weights(example_weights, groups)
         taps = plan if plan.tappable and self.engine != "loop" else None
         listener = OnePass(model, self._parameters, groups, taps, several_losses)
-        self._pass = _Pass(model, batch, losses, plan, groups, listener, scale, given)
+        self._pass = WatchedPass(
+            model, self._parameters, batch, losses, plan, groups, listener, scale, given
+        )
 
     def _find_parameters(self, model: nn.Module, among: Collection[Tensor] | None) -> None:
         if not self._parameters:
@@ -157,47 +138,26 @@ class NoiseMeter:
     def see_loss(self, loss: Tensor) -> None:
         """Call with the loss, just before it is backpropagated."""
         assert self._pass is not None
-        watched = self._pass
-        watched.listener.listening = True
-        if (
-            watched.given_weights is None
-            and (mean := WeightedMean.inside(loss))
-            and not mean.is_plain()
-        ):
-            rows, groups = mean.row_weights(), watched.groups
-            layout = watched.plan.rows.get((LOSS, rows.ndim))
-            if len(groups) == 1:
-                watched.seen_weights = rows.sum()[None]
-            elif layout is not None and layout.fits(rows.shape, groups.examples):
-                by_example = layout.arrange(rows, rows.ndim, groups.examples)
-                watched.seen_weights = groups.stack(by_example).sum(1)
+        self._pass.see_loss(loss)
 
     def finish(self, weight: Tensor | float = 1.0) -> None:
         """End a pass that backpropagated `weight` times its mean loss."""
         assert self._pass is not None
         watched, self._pass = self._pass, None
-        listener, groups = watched.listener, watched.groups
-        listener.close()
-        self.planner.stale |= listener.plan_is_stale
-        norms = self._stack([listener.norms.get(p) for p in self._parameters], len(groups))
-        found = watched.given_weights if watched.seen_weights is None else watched.seen_weights
-        weights: Tensor | list[float]
-        if found is None and isinstance(weight, float):
-            weights = [weight * size / groups.examples for size in groups.sizes]
-        else:
-            found = norms.new_tensor(groups.sizes) if found is None else found.to(norms)
-            weights = torch.nan_to_num(found / found.sum()) * weight
-        tally = Tally.of(norms, weights, groups.examples)
-        if not listener.missed.isdisjoint(self._parameters):
-            self._replay_missed(watched, tally)
-        if isinstance(watched.scale, Tensor) or watched.scale != 1:
-            tally.squares.div_(watched.scale**2)
+        tally = watched.tally(weight)
+        self.planner.stale |= watched.listener.plan_is_stale
+        self._announce(self._names[slot] for slot in watched.missed_slots)
         self._tally = tally if self._tally is None else tally + self._tally
 
     def normalize(self) -> None:
         """Call after dividing `.grad` by the passes' total weight."""
         if self._tally is not None:
             self._tally = self._tally.normalized()
+
+    def pool(self, factor: float) -> None:
+        """Call on every rank, once `.grad` is `factor` times the sum of the ranks' gradients."""
+        if self._tally is not None:
+            self._tally, self._pooled = self._tally.pooled(factor), True
 
     def open_tally(self) -> dict[str, Any] | None:
         """The sums of a step that is not over, for a checkpoint."""
@@ -224,19 +184,15 @@ class NoiseMeter:
         self,
         scale: Tensor | float = 1.0,
         population: int | None = None,
-        averaged_over_ranks: bool = False,
     ) -> Reading | None:
         """End the step. This is the one place that waits for a GPU.
 
         Args:
             scale: the loss scale that `.grad` still carries.
             population: the data set's size, if batches are drawn from it without replacement.
-            averaged_over_ranks: `.grad` is DDP's mean, so the ranks' tallies are pooled too.
         """
         if (tally := self._tally) is None or not self._parameters:
             return None
-        if averaged_over_ranks:
-            tally = tally.averaged_over_ranks()
         if self._settled_norms is not None:
             self.conclude({}, scale)
         self.settle(scale)
@@ -244,7 +200,10 @@ class NoiseMeter:
         assert settled is not None
         final = settled if self._final_norms is None else self._final_norms
         paired = [self.calibration.pending(final)] * self._calibrating
-        values = torch.cat([tally.totals, tally.squares, settled, final, *paired]).tolist()
+        sums = torch.cat([tally.totals, tally.squares, settled, final, *paired])
+        if self._pooled:  # a last digit that differed could make ranks choose different batches
+            torch.distributed.broadcast(sums, 0)
+        values = sums.tolist()
         (weight, micro_batches, examples), count = values[:3], len(final)
 
         def reading(slots: Sequence[int], calibration: float) -> Reading:
@@ -285,29 +244,6 @@ class NoiseMeter:
             return min(self.micro_batch, -(-examples // 2))
         return min(self.micro_batch, examples)
 
-    def _replay_missed(self, watched: _Pass, tally: Tally) -> None:
-        listener = watched.listener
-        slots = [slot for slot, p in enumerate(self._parameters) if p in listener.missed]
-        missed = [self._parameters[slot] for slot in slots]
-        self._announce(self._names[slot] for slot in slots)
-        variances, mean_squares = replay(
-            watched.model,
-            missed,
-            watched.losses,
-            watched.batch,
-            watched.plan.batch,
-            watched.groups,
-            watched.given_weights,
-        )
-        weight = tally.weight
-        for slot, parameter, variance, mean_square in zip(
-            slots, missed, variances, mean_squares, strict=True
-        ):
-            # The spread within the pass comes from the replay, its mean from the real gradient.
-            if parameter in listener.missed_squares:
-                mean_square = listener.missed_squares[parameter] / weight**2
-            tally.squares[slot] = torch.where(weight > 0, weight * (variance + mean_square), 0)
-
     def _announce(self, names: Iterable[str]) -> None:
         new = [name for name in names if name not in self.replayed]
         self.replayed.update(new)
@@ -319,16 +255,10 @@ class NoiseMeter:
             )
 
     def _norms(self, gradients: list[Tensor | None], scale: Tensor | float) -> Tensor:
-        norms = self._stack([None if each is None else norm(each) for each in gradients])
+        norms = stack_or_zeros(
+            [None if each is None else norm(each) for each in gradients], self._parameters[0]
+        )
         return norms / scale if isinstance(scale, Tensor) or scale != 1 else norms
-
-    def _stack(self, values: list[Any], *shape: int) -> Tensor:
-        """One row for each parameter, with zeros for those that had no gradient."""
-        first = self._parameters[0]
-        if any(value is None or value.device != first.device for value in values):
-            zeros = widen(first.new_zeros(shape))
-            values = [zeros if value is None else value.to(first.device) for value in values]
-        return torch.stack(values)
 
 
 def _slots_by_layer(names: Sequence[str]) -> dict[str, list[int]]:

@@ -1,6 +1,7 @@
 """Norms that stay accurate for millions of numbers, in any memory layout."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,3 +48,11 @@ def norm(tensor: Tensor) -> Tensor:
 
 def squared_norm(tensor: Tensor) -> Tensor:
     return norm(tensor).square()
+
+
+def stack_or_zeros(values: list[Any], like: Tensor, *shape: int) -> Tensor:
+    """One row for each value, on the device of `like`, with zeros of `shape` in place of None."""
+    if any(value is None or value.device != like.device for value in values):
+        zeros = widen(like.new_zeros(shape))
+        values = [zeros if value is None else value.to(like.device) for value in values]
+    return torch.stack(values)

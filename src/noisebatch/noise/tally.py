@@ -39,7 +39,8 @@ class Tally:
 
     def normalized(self) -> "Tally":
         """The tally after the gradient has been divided by the total weight."""
-        return self._divided(self.weight)
+        totals = torch.cat([self.totals[:1] / self.weight, self.totals[1:]])
+        return Tally(self.squares / self.weight, totals)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -47,16 +48,12 @@ class Tally:
             self.totals + other.totals.to(self.totals),
         )
 
-    def averaged_over_ranks(self) -> "Tally":
-        """The tally of the gradient that DDP leaves: the mean of the ranks' own."""
+    def pooled(self, factor: float) -> "Tally":
+        """The tally of `factor` times the sum of all ranks' gradients."""
         sums = torch.cat([self.squares, self.totals])
+        sums[:-2] *= factor
         torch.distributed.all_reduce(sums)
-        return Tally(sums[:-3], sums[-3:])._divided(torch.distributed.get_world_size())
-
-    def _divided(self, divisor: Tensor | int) -> "Tally":
-        return Tally(
-            self.squares / divisor, torch.cat([self.totals[:1] / divisor, self.totals[1:]])
-        )
+        return Tally(sums[:-3], sums[-3:])
 
 
 def reading_from_sums(

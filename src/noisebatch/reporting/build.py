@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from noisebatch.errors import InputError
 from noisebatch.reporting.configurations import Configuration, load_configurations, metrics_of
+from noisebatch.reporting.critical import CriticalBatch, draw_critical_batch, fit_critical_batch
 from noisebatch.reporting.figures import Panel, draw_figure
 from noisebatch.reporting.page import render_page
 from noisebatch.reporting.table import as_csv, summary_table
@@ -23,6 +24,7 @@ from noisebatch.run_folder import atomic_write
 class Report:
     page: Path
     table: pd.DataFrame
+    critical_batch: CriticalBatch | None
 
 
 def write_report(folders: Iterable[str | Path], out: str | Path) -> Report:
@@ -36,14 +38,16 @@ def write_report(folders: Iterable[str | Path], out: str | Path) -> Report:
         column: _png(draw_figure(configurations, panels))
         for column, panels in plan_figures(configurations).items()
     }
+    if critical := fit_critical_batch(configurations):
+        images["critical_batch"] = _png(draw_critical_batch(critical))
     # A user's metric can have any name, so it is quoted to make a file name.
     files = {f"{quote(column, safe='')}.png": png for column, png in images.items()}
     files["summary.csv"] = as_csv(table).encode()
-    files["report.html"] = render_page(configurations, table, images).encode()
+    files["report.html"] = render_page(configurations, table, images, critical).encode()
     for name, content in files.items():
         with atomic_write(out / name) as file:
             file.write(content)
-    return Report(out / "report.html", table)
+    return Report(out / "report.html", table, critical)
 
 
 def plan_figures(configurations: Sequence[Configuration]) -> dict[str, list[Panel]]:

@@ -30,6 +30,12 @@ def noise(table: pd.DataFrame) -> pd.DataFrame:
     return _view(table, ends | {"noise_scale": "Final noise scale"})
 
 
+def recommendations(table: pd.DataFrame) -> pd.DataFrame:
+    headings = {"batch": "Batch", "low": "From", "high": "To", "lr": "Learning rate"}
+    columns = {f"recommended_{key}": heading for key, heading in headings.items()}
+    return _view(table, {"median_noise_scale": "Median noise scale"} | columns)
+
+
 def compact_table(table: pd.DataFrame) -> str:
     """The few columns that fit a terminal."""
     headings = {"seeds": "Seeds"}

@@ -8,12 +8,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from noisebatch.reporting import display
 from noisebatch.reporting.configurations import Configuration
+from noisebatch.reporting.critical import CriticalBatch
 from noisebatch.reporting.panels import label_of
 from noisebatch.reporting.styles import styles_for
 
 
 def render_page(
-    configurations: Sequence[Configuration], table: pd.DataFrame, images: dict[str, bytes]
+    configurations: Sequence[Configuration],
+    table: pd.DataFrame,
+    images: dict[str, bytes],
+    critical: CriticalBatch | None,
 ) -> str:
     """`images` holds a PNG for each column of metrics.csv that was drawn."""
     environment = Environment(
@@ -30,6 +34,8 @@ def render_page(
         results=display.results(table),
         training=display.training(table),
         noise=display.noise(table),
+        recommendations=display.recommendations(table),
+        critical=critical,
         images={label_of(column): b64encode(png).decode() for column, png in images.items()},
         shared={
             key: value

@@ -17,6 +17,7 @@ LABELS = {
     "seconds": "Seconds",
     "loss": "Training loss",
     "train_objective": "Training objective",
+    "critical_batch": "Critical batch",
     "gap": "Duality gap",
     "batch_size": "Batch size",
     "grad_variance": "Gradient variance",

@@ -61,6 +61,13 @@ def _measures(run: Run) -> dict[str, float]:
         "mean_batch_size": _mean(run.column("batch_size")),
         **{name: final(name) for name in ("noise_scale", "train_objective", "gap")},
     }
+    low, high = reported.get("recommended_range") or (None, None)
+    advice = reported | {"recommended_low": low, "recommended_high": high}
+    for key in (
+        "median_noise_scale",
+        *(f"recommended_{x}" for x in ("batch", "low", "high", "lr")),
+    ):
+        measures[key] = advice.get(key) or np.nan
     for column in ("batch_size", "grad_variance", "snr"):
         measures[f"{column}_first_{WINDOW}"] = _mean(run.column(column)[:WINDOW])
         measures[f"{column}_last_{WINDOW}"] = _mean(run.column(column)[-WINDOW:])

@@ -17,6 +17,7 @@ from noisebatch.errors import InputError
 from noisebatch.models.linear import Linear
 from noisebatch.optim.base import Batches, FirstHalf
 from noisebatch.order import Order
+from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
 from noisebatch.training.budget import Budget, Spent
 from noisebatch.training.convex import convex_problem
@@ -29,14 +30,14 @@ def _pick(node: Settings, kind: Any) -> Settings:
     return {field.name: node[field.name] for field in fields(kind) if field.name in node}
 
 
-def build_data(settings: Settings) -> ResizableData:
+def build_data(settings: Settings, ranks: Ranks = ALONE) -> ResizableData:
     node = settings["data"]
     holdout = _pick(node, Holdout)
     if node["name"] == "custom":
-        return ResizableData(_own_splits(node, Holdout(**holdout)), settings["seed"])
+        return ResizableData(_own_splits(node, Holdout(**holdout)), settings["seed"], ranks=ranks)
     augmentation = _pick(node, Augmentation)
     splits = build(settings, "data", Holdout(**holdout), skip=holdout | augmentation)
-    return ResizableData(splits, settings["seed"], Augmentation(**augmentation))
+    return ResizableData(splits, settings["seed"], Augmentation(**augmentation), ranks)
 
 
 def _own_splits(node: Settings, holdout: Holdout) -> Splits:
@@ -108,10 +109,10 @@ def build_learner(
     model = build_model(settings, spec)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with blaming("the model does not fit the data"):
-            model(next(data.whole(data.splits.train, 2, next(model.parameters()))).inputs)
+            model(data.sample(2, next(model.parameters())).inputs)
     if settings["device"]["precision"] in ("64", "64-true"):
         model.double()  # before Lightning does, so that the optimizer knows the weights' size
-    batches = Batches(data.population, *controller.bounds, controller.micro_batch)
+    batches = Batches(data.population, *controller.bounds, controller.micro_batch, data.ranks.count)
     optimizer = build_optimizer(settings, model, batches)
     if (block := optimizer.block_size) > 1:
         data.order = Order(data.order.size, data.seed, block)
@@ -127,10 +128,10 @@ def build_learner(
             "usual loss"
         )
     budget = Budget.of(settings["budget"], data.population)
-    data.limit = budget.samples
+    data.limit, data.micro_batch = budget.samples, controller.micro_batch
     smallest = controller.bounds[0]
     rate = Rate(node["lr"], build(settings, "schedule"), budget, optimizer, problem, smallest)
     rate(Spent(), smallest)  # a schedule that lacks a constant says so now
-    task = build_task(settings, spec, model.loss if isinstance(model, Linear) else None)
+    task = build_task(settings, spec, model.loss if isinstance(model, Linear) else None, data.ranks)
     average = node.get("average", False)
     return Learner(model, task, data, optimizer, rate, node["clip"], average), controller

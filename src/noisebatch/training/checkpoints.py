@@ -58,6 +58,7 @@ class Checkpointer(Callback):
 
     def __init__(self, recorder: Recorder, every_steps: int, on_save: Callable[[], None]) -> None:
         self.recorder, self.every_steps, self.on_save = recorder, every_steps, on_save
+        self.ranks = recorder.learner.data.ranks
         self.signal: signal.Signals | None = None
         self.saved_step: int | None = None
         self._random_state: dict[str, Any] | None = None
@@ -76,7 +77,8 @@ class Checkpointer(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         recorder = self.recorder
-        trainer.should_stop |= self.signal is not None
+        if number := int(max(self.ranks.gather(self.signal or 0)[0])):
+            self.signal, trainer.should_stop = signal.Signals(number), True
         healthy = recorder.row["loss"] <= BLOW_UP * max(abs(recorder.first_loss or 0), 1)
         if trainer.should_stop or (healthy and recorder.row["step"] % self.every_steps == 0):
             self._save(trainer)
@@ -95,7 +97,7 @@ class Checkpointer(Callback):
         self.on_save()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"random": random_state()}
+        return {"random": self.ranks.gather_objects(random_state())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._random_state = state_dict["random"]
+        self._random_state = state_dict["random"][self.ranks.index]

@@ -31,7 +31,7 @@ def convex_problem(model: Linear, data: ResizableData, l2: float, l1: float) -> 
         rows, targets = train.matrix(), train.targets[train.members]
     else:
         count = min(train.size or STREAM_SAMPLE, SAMPLE_NUMBERS // spec.features("linear") + 1)
-        sample = train.reader(Order(data.order.size, 0), 0).take(count)
+        sample, _ = train.reader(Order(data.order.size, 0), 0).take(count)
         inputs, targets, _ = data.prepare(sample, torch.empty(0))
         rows = inputs.reshape(count, -1).numpy()
     smoothness = linear_smoothness(rows, model.loss, l2, model.has_bias)

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import multiprocessing
 import platform
 import warnings
 
@@ -12,16 +13,29 @@ from noisebatch.config.build import Settings
 from noisebatch.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_THREADS = torch.get_num_threads()  # before a sweep's first job changes it
 
 
 def prepare_host(device: Settings) -> None:
-    name = device["name"]
+    name = _asked_for(device)
     if name in ("cuda", "mps") and not getattr(torch, name).is_available():
         raise InputError(f"device={name}: PyTorch finds no such GPU here; use device=cpu")
-    if device["threads"] is not None:
-        torch.set_num_threads(device["threads"])
+    if name == "cuda" and device.get("devices", 1) > torch.cuda.device_count():
+        raise InputError(
+            f"device.devices: PyTorch finds only {torch.cuda.device_count()} GPUs here"
+        )
+    torch.set_num_threads(device["threads"] or max(_THREADS // device.get("devices", 1), 1))
+    if multiprocessing.get_start_method(allow_none=True) == "loky":
+        multiprocessing.set_start_method(None, force=True)  # joblib's cannot start loader workers
     _quieten_libraries()
     keep_freed_memory()
+
+
+def _asked_for(device: Settings) -> str:
+    name = str(device.get("accelerator", device["name"]))
+    if device["name"] == "ddp" and name == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return name
 
 
 def accelerator(device: Settings) -> str:
@@ -29,7 +43,7 @@ def accelerator(device: Settings) -> str:
     double = device["precision"].startswith("64")
     if double and device["name"] == "mps":
         raise InputError("device=mps has no float64; set device.precision=32-true or device=cpu")
-    name: str = device["name"]
+    name = _asked_for(device)
     return "cpu" if double and name == "auto" and not torch.cuda.is_available() else name
 
 

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
+from noisebatch.batch import Batch
 from noisebatch.data.module import ResizableData
 from noisebatch.data.splits import Split
 from noisebatch.errors import Diverged
 from noisebatch.models.linear import Linear
 from noisebatch.noise.sandbox import random_streams_restored, weights_swapped
-from noisebatch.objective import Batch, Objective
+from noisebatch.objective import Objective
 from noisebatch.optim.base import FirstHalf
 from noisebatch.training.budget import Spent
 from noisebatch.training.rate import Rate
@@ -53,7 +54,8 @@ class Learner(LightningModule):
         parts = (task.criterion, task.score)
         self.task_modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
         self.average = AveragedModel(model, use_buffers=True) if average else None
-        self.objective = Objective(model, task.loss)
+        self.objective = Objective(model, task.loss, data.ranks)
+        self.objective.forget_observations = task.score.reset
         self.spent = Spent()
         self.figures: dict[str, float] = {}
 
@@ -74,12 +76,15 @@ class Learner(LightningModule):
         self.figures = {"batch_size": size, "lr": rate}
         # Lightning's wrapper first runs `on_before_optimizer_step`: the callbacks', then ours.
         cast(LightningOptimizer, self.optimizers()).step()
+        if self.data.ranks.count > 1:
+            self.data.ranks.follow_leader(list(self.model.buffers()))
         if self.average is not None:
             self.average.update_parameters(self.model)
 
         self.spent.steps += 1
         self.spent.samples += size
-        self.spent.grad_evals = self.objective.grad_evals
+        self.spent.grad_evals += int(sum(self.data.ranks.gather(self.objective.grad_evals)[0]))
+        self.objective.grad_evals = 0
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         loss = self._loss.item()
@@ -123,7 +128,8 @@ class Learner(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["spent"] = asdict(self.spent)
+        checkpoint["chunk_size"] = self.objective.chunk_size
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.spent = Spent(**checkpoint["spent"])
-        self.objective.grad_evals = self.spent.grad_evals
+        self.objective.chunk_size = checkpoint["chunk_size"]

@@ -52,14 +52,14 @@ class Recorder(Callback):
         return self.learner.budget.share(self.learner.spent) >= 1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.journal = Journal(self.folder, self.columns, self.settings, self._lengths)
+        if self.learner.data.ranks.leads:
+            self.journal = Journal(self.folder, self.columns, self.settings, self._lengths)
         trainer.should_stop = self.finished
         self._clock = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        assert self.journal is not None
         learner, spent, now = self.learner, self.learner.spent, time.perf_counter()
-        spent.seconds += now - self._clock
+        spent.seconds += learner.data.ranks.gather(now - self._clock)[0][0]
         self._clock = now
         counters = (spent.steps, spent.samples, spent.grad_evals, round(spent.seconds, 4))
         self.row = dict(zip(COUNTERS, counters, strict=True)) | learner.figures | self.noise.figures
@@ -72,7 +72,8 @@ class Recorder(Callback):
             self.held_out = learner.validate()
             self.row |= self.held_out
             self._clock = time.perf_counter()
-        self.journal.write(self.row)
+        if self.journal is not None:
+            self.journal.write(self.row)
         if not math.isfinite(self.row.get("val_loss", 0)):
             raise Diverged(f"the validation loss is {self.row['val_loss']} at step {spent.steps}")
         trainer.should_stop |= self.finished
@@ -86,9 +87,8 @@ class Recorder(Callback):
             self.journal.close()
 
     def state_dict(self) -> dict[str, Any]:
-        assert self.journal is not None
         return {
-            "lengths": self.journal.sync(),
+            "lengths": self.journal and self.journal.sync(),
             "validations": self._validations,
             "held_out": self.held_out,
             "sizes": dict(self.sizes),

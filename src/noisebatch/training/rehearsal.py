@@ -1,5 +1,6 @@
 """A trial step before training: it finds what does not fit together, and chooses the chunk size."""
 
+import math
 import warnings
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from noisebatch.batch import Batch
 from noisebatch.config.build import blaming
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import map_tensors
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.noise.sandbox import sandbox
-from noisebatch.objective import Batch, Objective
+from noisebatch.objective import Objective
 from noisebatch.training.learner import Learner
 
 TRIAL_EXAMPLES = 8
@@ -23,8 +25,8 @@ MEMORY_SHARE = 0.25  # the backward pass needs room of its own beside the activa
 
 
 class Rehearsal(Callback):
-    def __init__(self, meter: NoiseMeter, chunk_size: int | None) -> None:
-        self.meter, self.chunk_size = meter, chunk_size
+    def __init__(self, meter: NoiseMeter, chunk_size: int | None, largest_batch: int) -> None:
+        self.meter, self.chunk_size, self.largest_batch = meter, chunk_size, largest_batch
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Learner)
@@ -37,24 +39,44 @@ class Rehearsal(Callback):
             sandbox(learner),
         ):
             warnings.filterwarnings("error", "Using a target size")
-            batch = next(data.whole(data.splits.train, TRIAL_EXAMPLES, objective.parameters[0]))
+            batch = data.sample(TRIAL_EXAMPLES, objective.parameters[0])
             example_bytes = _activation_bytes(learner, batch) / batch.size
             probe = Objective(learner.model, learner.task.loss)
             probe.meter = trial
             probe.backward(batch)
         self.meter.replayed, self.meter.planner = trial.replayed, trial.planner
 
-        coupled = any(map(uses_batch_statistics, learner.model.modules()))
-        data.smallest_batch = 2 if coupled else 1
+        coupled = data.coupled = any(map(uses_batch_statistics, learner.model.modules()))
+        if min(self.largest_batch, data.population or math.inf) < data.smallest_batch:
+            raise InputError(
+                f"controller: this run needs a batch of at least {data.smallest_batch}: "
+                + (
+                    "two examples on each device, for BatchNorm"
+                    if coupled
+                    else "one for each device"
+                )
+            )
         coupled |= trial.planner.plan is not None and trial.planner.plan.mixes_examples
         summed = getattr(learner.task.criterion, "reduction", None) == "sum"
         free_to_chunk = learner.task.is_plain_mean and not coupled
         micro_batch = self.meter.micro_batch
+        if summed and (self.chunk_size is not None or data.ranks.count > 1):
+            raise InputError(
+                "device.chunk_size and device=ddp need a loss that is a mean, not a sum"
+            )
+        objective.may_chunk = self.chunk_size is not None or not (coupled or summed)
+        # A checkpoint has restored the chunk that the run had come down to.
         if self.chunk_size is not None:
-            if summed:
-                raise InputError("device.chunk_size needs a loss that is a mean, not a sum")
-            objective.chunk_size = self.chunk_size
-        elif not (coupled or summed):
+            objective.chunk_size = min(self.chunk_size, objective.chunk_size or self.chunk_size)
+        elif not objective.may_chunk:
+            needed = example_bytes * self.largest_batch / data.ranks.count
+            if needed > _memory(learner.device):
+                raise InputError(
+                    f"a batch of {self.largest_batch:,} needs {needed / 1e9:.0f} GB at once, "
+                    "more than there is. Lower it, or accept that chunks change this model, and "
+                    "set device.chunk_size"
+                )
+        elif objective.chunk_size is None:
             fitting = MEMORY_SHARE * _memory(learner.device) / example_bytes
             if free_to_chunk and learner.device.type == "cpu":
                 # Every chunk reads the weights again, so it must be large enough to be worth that.

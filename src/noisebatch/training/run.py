@@ -1,7 +1,6 @@
 """One run, from its settings to its closing summary."""
 
 import math
-import shlex
 import signal
 from dataclasses import asdict
 from typing import Any
@@ -11,8 +10,9 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from noisebatch.callbacks.resize import BatchResizer
 from noisebatch.config.build import Settings
-from noisebatch.errors import Diverged, InputError, Stopped
+from noisebatch.errors import Diverged, InputError, OutOfMemory, Stopped
 from noisebatch.noise.meter import NoiseMeter
+from noisebatch.ranks import ALONE, Ranks
 from noisebatch.run_folder import FORMAT, RunFolder, write_json
 from noisebatch.training.assembly import build_controller, build_data, build_learner
 from noisebatch.training.checkpoints import AtomicCheckpointIO, Checkpointer, save_tensors
@@ -20,39 +20,43 @@ from noisebatch.training.host import accelerator, prepare_host
 from noisebatch.training.progress_bar import ProgressBar
 from noisebatch.training.recorder import Recorder
 from noisebatch.training.rehearsal import Rehearsal
+from noisebatch.training.strategy import ObjectiveReduces
 from noisebatch.training.summary import closing_lines, summarize
 
+RANK_STRIDE = 2654435761
 _FULL_PRECISION_NAMES: dict[str, Any] = {"16": "16-mixed", "bf16": "bf16-mixed"}
 
 
-def train(settings: Settings, folder: RunFolder, overrides: list[str], resume: bool) -> float:
+def train(
+    settings: Settings, folder: RunFolder, overrides: list[str] | None, ranks: Ranks = ALONE
+) -> float:
     """Train to the end of the budget. Returns the validation loss or, failing it, the objective."""
     prepare_host(settings["device"])
-    with folder.claimed(new=not resume):
-        run = Run(settings, folder, None if resume else overrides)
+    run = Run(settings, folder, overrides, ranks)
+    try:
         run.fit()
-    print("\n".join(closing_lines(run.recorder)), flush=True)
-    figures = run.recorder.held_out
-    return figures.get("val_loss", figures.get("train_objective", math.nan))
-
-
-def _resume_argument(folder: RunFolder) -> str:
-    """Quoted for Hydra and for the shell, where the path needs it."""
-    path = str(folder.path)
-    plain = path.isascii() and shlex.quote(path) == path and not set(path) & set("=,")
-    return f"resume={path}" if plain else shlex.quote(f'resume="{path}"')
+        if ranks.leads:
+            print("\n".join(closing_lines(run.recorder)), flush=True)
+        figures = run.recorder.held_out
+        return figures.get("val_loss", figures.get("train_objective", math.nan))
+    finally:
+        run.learner.optimizer.state.clear()  # a sweep's next job must not wait for the collector
 
 
 class Run(Callback):
     """Wires the parts together. `overrides` is None for a run that is being resumed."""
 
-    def __init__(self, settings: Settings, folder: RunFolder, overrides: list[str] | None) -> None:
-        self.settings, self.folder, self.overrides = settings, folder, overrides
+    def __init__(
+        self, settings: Settings, folder: RunFolder, overrides: list[str] | None, ranks: Ranks
+    ) -> None:
+        self.settings, self.folder, self.overrides, self.ranks = settings, folder, overrides, ranks
         seed_everything(settings["data"]["split_seed"], verbose=False)
-        self.data = build_data(settings)
+        self.data = build_data(settings, ranks)
         seed_everything(settings["seed"], verbose=False)
         controller = build_controller(settings, self.data.population)
         self.learner, controller = build_learner(settings, self.data, controller)
+        if not ranks.leads:  # dropout masks must differ
+            seed_everything((settings["seed"] + RANK_STRIDE * ranks.index) % 2**32, verbose=False)
         noise = settings["noise"]
         meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
         objective = self.learner.objective
@@ -68,11 +72,16 @@ class Run(Callback):
 
     def _trainer(self) -> Trainer:
         device = self.settings["device"]
-        rehearsal = Rehearsal(self.noise.meter, device["chunk_size"])
-        bar = [ProgressBar(self.recorder)] if self.settings["progress_bar"] else []
+        assert self.noise.controller is not None
+        rehearsal = Rehearsal(
+            self.noise.meter, device["chunk_size"], self.noise.controller.bounds[1]
+        )
+        bar = [ProgressBar(self.recorder)] * (self.settings["progress_bar"] and self.ranks.leads)
         return Trainer(
             accelerator=accelerator(device),
-            devices=1,
+            strategy=ObjectiveReduces() if self.ranks.count > 1 else "auto",
+            devices=device.get("devices", 1),
+            num_nodes=device.get("num_nodes", 1),
             precision=_FULL_PRECISION_NAMES.get(device["precision"], device["precision"]),
             callbacks=[rehearsal, self, self.noise, self.recorder, *bar, self.checkpointer],
             plugins=[AtomicCheckpointIO(), LightningEnvironment()],
@@ -85,7 +94,7 @@ class Run(Callback):
 
     def on_fit_start(self, *_: object) -> None:
         """The rehearsal has passed, so the folder now becomes a run."""
-        if self.overrides is not None:
+        if self.overrides is not None and self.ranks.leads:
             write_json(self.folder.data_spec, {"format": FORMAT, **asdict(self.data.splits.spec)})
             self.folder.write_config(self.settings, self.overrides)
 
@@ -103,6 +112,9 @@ class Run(Callback):
                 f"the run diverged: {error}. Lower optimizer.lr or set optimizer.clip. The "
                 f"checkpoint of step {self.checkpointer.saved_step} is kept in {folder.path}"
             ) from None
+        except OutOfMemory as error:
+            self._write_summary("interrupted", str(error))
+            raise OutOfMemory(f"{error}. The run is kept in {folder.path}") from None
         except SystemExit:
             if not trainer.interrupted:
                 raise
@@ -111,7 +123,7 @@ class Run(Callback):
             self.recorder.close()
             self.data.close()
         finished = self.recorder.finished and not trainer.interrupted
-        if finished:
+        if finished and self.ranks.leads:
             with self.learner.output():
                 save_tensors(self.learner.model.cpu().state_dict(), folder.weights)
             self._write_summary("finished")
@@ -120,12 +132,13 @@ class Run(Callback):
                 self._write_summary("interrupted", f"stopped by {received.name}")
             raise Stopped(
                 f"stopped by {received.name} after step {self.learner.spent.steps}; continue with "
-                f"python -m noisebatch.train {_resume_argument(folder)}",
+                f"{folder.resume_command}",
                 received,
             )
 
     def _write_summary(self, status: str, reason: str | None = None) -> None:
-        write_json(self.folder.summary, summarize(self.recorder, status, reason))
+        if self.ranks.leads:
+            write_json(self.folder.summary, summarize(self.recorder, status, reason))
 
 
 def _has_rows(folder: RunFolder) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from noisebatch.batch import Batch
 from noisebatch.data.module import ResizableData
 from noisebatch.noise.sandbox import state_restored, weights_swapped
-from noisebatch.objective import Batch, Objective, Observer
+from noisebatch.objective import Objective, Observer
 from noisebatch.optim.source import BlockGradients, Source
 from noisebatch.terms import PLAIN, ByParameter, Term
 
@@ -42,7 +43,9 @@ class StepSource(Source):
         if objective.meter is not None:
             objective.meter.calibration.drop_pair()
         with objective.unmeasured(), state_restored(objective.model), weights_swapped(weights):
-            return objective.backward_over(data.one_pass(self.parameters[0]), data.population)
+            return objective.backward_over(
+                lambda: data.one_pass(self.parameters[0]), data.population
+            )
 
     def by_block(self) -> BlockGradients:
         assert self._observe is not None

@@ -41,6 +41,7 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
         "recommended_range": advised and [advised.low, advised.high],
         "recommended_lr": advised and advised.lr,
         **recorder.noise.costs,
+        "threads": torch.get_num_threads(),
         "peak_memory": _peak_memory(),
         "versions": _versions(),
     }

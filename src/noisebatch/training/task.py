@@ -13,6 +13,7 @@ from torchmetrics import MeanSquaredError, Metric
 from noisebatch.config.build import Settings, blaming, build_own, factory
 from noisebatch.errors import InputError
 from noisebatch.noise.norms import widen
+from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
 
 IGNORED = -100  # torch's default `ignore_index`
@@ -27,8 +28,8 @@ class Score(Protocol):
 class Accuracy:
     """torchmetrics' own checks its inputs and waits for the GPU, at every step."""
 
-    def __init__(self, ignored: int) -> None:
-        self._ignored = ignored
+    def __init__(self, ignored: int, ranks: Ranks) -> None:
+        self._ignored, self._ranks = ignored, ranks
         self._right: Tensor | int = 0
         self._counted: Tensor | int = 0
 
@@ -39,7 +40,8 @@ class Accuracy:
         self._counted = self._counted + counted.sum()
 
     def compute(self) -> Tensor:
-        return torch.as_tensor(self._right).cpu().double() / int(self._counted)
+        right, counted = map(sum, self._ranks.gather(int(self._right), int(self._counted)))
+        return torch.tensor(right, dtype=torch.float64) / counted
 
     def reset(self) -> None:
         self._right = self._counted = 0
@@ -92,14 +94,19 @@ class Task:
         return known and getattr(self.criterion, "reduction", None) in ("mean", "batchmean")
 
 
-def build_task(settings: Settings, spec: DataSpec, linear_loss: str | None = None) -> Task:
+def build_task(
+    settings: Settings, spec: DataSpec, linear_loss: str | None = None, ranks: Ranks = ALONE
+) -> Task:
     criterion = _criterion(settings["loss"], spec, linear_loss)
     node = settings["metric"]
     if node["_target_"] is None:
         if spec.classes is None:
             return Task(spec, criterion, MeanSquaredError(squared=False), "rmse")
         return Task(
-            spec, criterion, Accuracy(getattr(criterion, "ignore_index", IGNORED)), "accuracy"
+            spec,
+            criterion,
+            Accuracy(getattr(criterion, "ignore_index", IGNORED), ranks),
+            "accuracy",
         )
     metric = build_own(node, "metric")
     if not isinstance(metric, Metric):

@@ -1,0 +1,6 @@
+defaults: [auto, /schema/DDP@_here_, _self_]
+name: ddp
+accelerator: auto
+# Ranks on each machine.
+devices: 2
+num_nodes: 1

@@ -1,0 +1,23 @@
+"""A batch of examples."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from noisebatch.noise.layout import map_tensors
+
+
+class Batch(NamedTuple):
+    """Examples along the first axis of every tensor, with their positions in the data set."""
+
+    inputs: Any
+    targets: Any
+    ids: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
+    def rows(self, index: slice | Tensor) -> "Batch":
+        taken: Batch = map_tensors(lambda tensor: tensor[index], self)
+        return taken
