@@ -134,8 +134,8 @@ def test_stopping_short_warns_and_the_history_shows_every_iteration(kind):
     assert seen == model.history_
     assert [(record.iteration, record.grad_evals) for record in seen] == [
         (0, 0),
-        (1, 400),
-        (2, 800),
+        (1, 200),
+        (2, 600),
     ]
     assert model.dual_gap_ == seen[-1].gap
 

@@ -28,7 +28,7 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         precompute, copy_X, selection: accepted, and without effect. X is never changed.
 
     Attributes:
-        dual_gap_, history_, solver_: as for `LogisticRegression`. With several targets, these and
+        dual_gap_, history_: as for `LogisticRegression`. With several targets, these and
             `n_iter_` have an entry for each.
     """
 
@@ -102,5 +102,4 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         self.n_iter_ = each([solution.history[-1].iteration for solution in solutions])
         self.dual_gap_ = each(np.array([solution.history[-1].gap for solution in solutions]))
         self.history_ = each([solution.history for solution in solutions])
-        self.solver_ = each([solution.solver for solution in solutions])
         return self

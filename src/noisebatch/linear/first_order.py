@@ -12,16 +12,19 @@ import numpy as np
 from numpy.random import Generator
 
 from noisebatch.linear.compiling import Floats
+from noisebatch.linear.conjugate_gradients import blend
 from noisebatch.linear.methods import FullGradient, Katyusha, TableMethod, nesterov
 from noisebatch.linear.penalty import inner
 from noisebatch.linear.problem import Point, Problem
 from noisebatch.linear.sampling import shuffled_pass
 from noisebatch.step_sizes import LOSS_CURVATURE, katyusha_constants, strongly_convex_sgd_rate
 
-UNIFORM_SHARE = 0.3
-HEADROOM = 2
-LEAST_CURVATURE = 0.02
-PACE = 0.5
+UNIFORM_SHARE = 0.1  # of the draws, so that no example is left out
+# An example's curvature may grow during a pass: by this factor, or to this share of the worst.
+HEADROOM, LEAST_CURVATURE = 1.5, 0.003
+PACE = 0.5  # the step, times L_max
+FAST = 0.2  # while each pass gains less than this share of the one before, momentum only hurts
+PENALTY_REACH = 100
 ROUNDING = 1e-13
 
 
@@ -30,13 +33,12 @@ class Geometry:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.worst = problem, LOSS_CURVATURE[problem.loss.name]
-        # Over the non-zero entries only: a rare feature is not a small one.
-        present = problem.rows.transposed(problem.shares[:, None], power=0)[:, 0]
-        sizes = problem.mean_squares / np.where(present > 0, present, 1)
-        sizes[:-1] += problem.penalty.l2 / self.worst
+        sizes = problem.typical_squares.copy()
+        # Where one example's curvature is not far above the penalty's, the penalty sets the scale.
+        sizes[:-1] += PENALTY_REACH * problem.penalty.l2 * problem.rows.examples
         self.scales = 1 / np.where(sizes > 0, sizes, 1)
         self.scales[-1] *= problem.intercept
-        self.norms = problem.rows.squared_norms(self.scales)
+        self.norms = problem.rows.times(self.scales[:, None], power=2)[:, 0]
         self.convexity = problem.penalty.l2 * float(self.scales[:-1].min())
 
     def sampling(self, curvatures: Floats | float) -> tuple[Floats, Floats, float]:
@@ -58,27 +60,38 @@ def variance_reduced(point: Point, random: Generator, renew: bool) -> Iterator[P
     """
     problem = point.problem
     geometry, method = Geometry(problem), TableMethod(problem, point.weights, renew)
-    last, t, pace = point.weights, 1.0, PACE
+    last, t, pace, gain = point.weights, 1.0, PACE, 0.0
+    # From zero, a first pass with an empty table gets further than one with a snapshot.
+    cold = not point.weights[:-1].any()
     while True:
         local = np.einsum("ik->i", problem.loss.curvatures(point.slopes))
         local = np.clip(HEADROOM * local, LEAST_CURVATURE * geometry.worst, geometry.worst)
         probabilities, boosts, smoothness = geometry.sampling(local)
-        method.snapshot(point)
-        steps = pace / smoothness * geometry.scales
+        if not cold:
+            method.snapshot(point)
+        steps, cold = pace / smoothness * geometry.scales, False
         method.run(shuffled_pass(probabilities, random), steps, boosts)
         momentum, t = nesterov(t)
         x = method.x
-        ahead = x + momentum * (x - last)
-        if not problem.penalty.smooth:
-            ahead[:-1] *= ahead[:-1] * x[:-1] > 0
-        trial = problem.at(ahead)
+        trial = problem.at(_ahead(x, last, momentum, problem) if momentum else x)
         if momentum and _overshot(point, trial):
             trial, t = problem.at(x), 1.0
         if trial.objective <= point.objective * (1 + ROUNDING):
+            earlier_gain, gain = gain, point.objective - trial.objective
+            if ROUNDING * point.objective < gain < FAST * earlier_gain:
+                t = 1.0
             point, last, pace = trial, x, min(1.1 * pace, PACE)
         else:
             last, t, pace = point.weights, 1.0, pace if momentum else pace / 2
         yield point
+
+
+def _ahead(x: Floats, last: Floats, momentum: float, problem: Problem) -> Floats:
+    ahead = x - last
+    blend(momentum, ahead, 1.0, x)
+    if not problem.penalty.smooth:
+        ahead[:-1] *= ahead[:-1] * x[:-1] > 0
+    return ahead
 
 
 def _overshot(point: Point, trial: Point) -> bool:

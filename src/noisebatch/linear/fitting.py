@@ -12,13 +12,12 @@ from sklearn.utils import check_random_state
 
 from noisebatch.errors import InputError
 from noisebatch.linear import inputs
-from noisebatch.linear.choice import choose_solver
 from noisebatch.linear.compiling import Floats
 from noisebatch.linear.losses import Loss
 from noisebatch.linear.penalty import Penalty
 from noisebatch.linear.problem import Problem
 from noisebatch.linear.rows import rows_of
-from noisebatch.linear.solvers import SOLVERS, Record, Solution, solve
+from noisebatch.linear.solvers import SECOND_ORDER, SOLVERS, Record, Solution, solve
 
 Callback = Callable[[Record], object]
 # scikit-learn's names are accepted, so that code written for it runs unchanged.
@@ -26,7 +25,7 @@ ALIASES = {"sag": "saga"} | dict.fromkeys(
     ("lbfgs", "liblinear", "newton-cg", "newton-cholesky"), "auto"
 )
 SHARED_RULES = {
-    "solver": inputs.one_of("auto", *SOLVERS, *ALIASES),
+    "solver": inputs.one_of(*SOLVERS, *ALIASES),
     "tol": inputs.SIZE,
     "max_iter": inputs.COUNT,
     "fit_intercept": inputs.FLAG,
@@ -78,9 +77,7 @@ def fit_weights(
     """Solve with the estimator's settings, and warn if the gap stays above `tol` · `unit`."""
     problem = Problem(rows_of(matrix), loss, penalty, shares, bool(estimator.fit_intercept))
     solver = ALIASES.get(estimator.solver, estimator.solver)
-    if solver == "auto":
-        solver = choose_solver(problem)
-    centre = _centre(problem, FAR_OFF_CENTRE if solver == "newton" else OFF_CENTRE)
+    centre = _centre(problem, FAR_OFF_CENTRE if solver in SECOND_ORDER else OFF_CENTRE)
     if centre is not None:
         problem = replace(problem, rows=rows_of(matrix - centre))
         start = np.vstack([start[:-1], start[-1] + centre @ start[:-1]])
@@ -95,7 +92,7 @@ def fit_weights(
     if (last := solution.history[-1]).gap > goal:
         advice = "Rounding allows no better here, so raise tol"
         if last.iteration == estimator.max_iter:
-            advice = "Raise max_iter or tol" + ("" if solver == "newton" else ", or try newton")
+            advice = "Raise max_iter or tol" + ("" if solver in SECOND_ORDER else ", or try auto")
         warnings.warn(
             f"{solver} stopped after {last.iteration} iterations at a gap of {last.gap:.2g}, "
             f"short of {goal:.2g}. {advice}.",

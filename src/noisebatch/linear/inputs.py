@@ -13,6 +13,7 @@ from sklearn.utils.validation import validate_data
 from noisebatch.errors import InputError
 from noisebatch.linear.compiling import Floats
 
+SMALL = 10**6
 MAX_WEIGHTS = 2**28  # 2 GB for each copy of the weights, and a solver holds about ten
 
 
@@ -43,6 +44,10 @@ def check_parameters(estimator: Any, **rules: Rule) -> None:
 
 def checked_data(estimator: Any, matrix: Any, targets: Any, **options: bool) -> tuple[Any, Any]:
     """A C-ordered array or a CSR matrix with sorted, distinct indices, and the targets."""
+    if _already_sound(matrix, targets):
+        estimator.n_features_in_ = matrix.shape[1]
+        vars(estimator).pop("feature_names_in_", None)
+        return np.ascontiguousarray(matrix), targets
     if sparse.issparse(matrix) and matrix.format in ("csr", "csc"):
         _check_indices(matrix)
     matrix, targets = validate_data(
@@ -54,6 +59,18 @@ def checked_data(estimator: Any, matrix: Any, targets: Any, **options: bool) -> 
         matrix = matrix.copy()
         matrix.sum_duplicates()
     return matrix, targets
+
+
+def _already_sound(matrix: Any, targets: Any) -> bool:
+    """On small arrays, scikit-learn's general checks would take as long as the fit."""
+    return (
+        type(matrix) is type(targets) is np.ndarray
+        and (matrix.ndim, targets.shape) == (2, matrix.shape[:1])
+        and matrix.dtype in (np.float64, np.float32)
+        and targets.dtype.kind in "if"
+        and 0 < matrix.size <= SMALL
+        and bool(np.isfinite(matrix).all() and np.isfinite(targets).all())
+    )
 
 
 def _check_indices(matrix: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
+from noisebatch.linear.compiling import Floats, Integers, called, inlined, kernel, summing_kernel
 from noisebatch.linear.penalty import NO_PENALTY, Penalty, prox
 from noisebatch.linear.sparse_products import Csr
 from noisebatch.linear.table_steps import (
@@ -61,7 +61,7 @@ def _update(state: State, a: int, b: int, correction: float, step: Any, rule: Ro
     z[a, b], y[a, b], total[a, b] = _step(now, snapshot[a, b], mean[a, b] + correction, step, rule)
 
 
-@kernel
+@summing_kernel
 def dense_steps(
     rows: NDArray[Any],
     examples: Examples,
@@ -73,7 +73,7 @@ def dense_steps(
     """The state has a row for each output."""
     z, y, _, snapshot, _ = state
     outputs, features = len(z), rows.shape[1]
-    own, unpenalised = np.empty(outputs), Round(rule.tau, rule.decay, NO_PENALTY)
+    own, unpenalised = examples.own, Round(rule.tau, rule.decay, NO_PENALTY)
     for t in range(len(order)):
         i = order[t]
         prefetch_dense(rows, order, t)
@@ -124,7 +124,7 @@ def _same_signs(a: Triple, b: Triple) -> bool:
     return bool(np.sign(a[0]) == np.sign(b[0]) and np.sign(a[1]) == np.sign(b[1]))
 
 
-@kernel
+@called
 def _idle(
     now: Triple, count: int, snapshot: float, gradient: float, step: float, rule: Round
 ) -> Triple:
@@ -161,15 +161,20 @@ def _catch_up(state: State, j: int, k: int, count: int, step: float, rule: Round
 
 @kernel
 def sparse_steps(
-    rows: Csr, examples: Examples, order: Integers, rule: Round, steps: Floats, state: State
+    rows: Csr,
+    examples: Examples,
+    order: Integers,
+    rule: Round,
+    steps: Floats,
+    state: State,
+    done: Integers,
 ) -> None:
     """The iterates of `dense_steps`, with a row of the state for each feature. A weight is brought
-    up to date only when a row needs it, and at the end."""
+    up to date only when a row needs it, and at the end. `done` starts at zero."""
     starts, columns, values = rows
     z, y, _, snapshot, _ = state
     features, outputs = len(z) - 1, z.shape[1]
-    own, unpenalised = np.empty(outputs), Round(rule.tau, rule.decay, NO_PENALTY)
-    done = np.zeros(features, np.intp)
+    own, unpenalised = examples.own, Round(rule.tau, rule.decay, NO_PENALTY)
     for t in range(len(order)):
         i = order[t]
         prefetch_sparse(rows, examples, order, t)

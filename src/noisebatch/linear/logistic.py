@@ -35,7 +35,6 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
     Attributes:
         dual_gap_: the proven distance of the objective from its minimum.
         history_: a `Record` for the start and for each iteration.
-        solver_: the solver that ran.
     """
 
     def __init__(
@@ -96,7 +95,7 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         self.coef_ = fitted[:-1].T.astype(matrix.dtype, order="C")
         self.intercept_ = (fitted[-1] - (outputs > 1) * fitted[-1].mean()).astype(matrix.dtype)
         self.n_iter_ = np.array([last.iteration], dtype=np.int32)
-        self.dual_gap_, self.history_, self.solver_ = last.gap, solution.history, solution.solver
+        self.dual_gap_, self.history_ = last.gap, solution.history
         return self
 
     def _checked_l1_share(self) -> float:

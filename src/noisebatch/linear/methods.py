@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from noisebatch.linear import katyusha_steps, table_steps
+from noisebatch.linear import katyusha_steps, lazy_steps, table_steps
 from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.penalty import descend
 from noisebatch.linear.problem import Point, Problem
@@ -40,14 +40,12 @@ class TableMethod:
         shared = (examples, order, self.renew, problem.penalty, steps)
         if isinstance(rows, SparseRows):
             assert paces is None and total is None
-            rates = table_steps.idle_rates(steps, problem.penalty.l2)
-            table_steps.sparse_steps(
-                rows.csr, problem.loss.classes, *shared, rates, self.x, self.mean
-            )
+            lazy_steps.run(rows.csr, *shared, self.x, self.mean)
         else:
-            x, mean = _flipped(self.x), _flipped(self.mean)
-            table_steps.dense_steps(rows.matrix, *shared, x, mean, paces, total)
-            self.x, self.mean = _flipped(x), _flipped(mean)
+            x, mean = rows.laid_out(self.x), rows.laid_out(self.mean)
+            shrinks = 1 / (1 + steps * problem.penalty.l2)
+            table_steps.dense_steps(rows.matrix, *shared, shrinks, x, mean, paces, total)
+            self.x, self.mean = rows.laid_out(x), rows.laid_out(mean)
         problem.evaluations += len(order)
 
 
@@ -70,12 +68,13 @@ class Katyusha:
         shared = (_examples(problem, boosts, snapshot.slopes), order, rule, steps)
         parts = (self.z, self.y, problem.zeros(), snapshot.weights, snapshot.gradient)
         if isinstance(rows, SparseRows):
-            katyusha_steps.sparse_steps(rows.csr, *shared, katyusha_steps.State(*parts))
+            done = np.zeros(rows.features, np.intp)
+            katyusha_steps.sparse_steps(rows.csr, *shared, katyusha_steps.State(*parts), done)
             total = parts[2]
         else:
-            state = katyusha_steps.State(*map(_flipped, parts))
+            state = katyusha_steps.State(*map(rows.laid_out, parts))
             katyusha_steps.dense_steps(rows.matrix, *shared, state)
-            self.z, self.y, total = map(_flipped, state[:3])
+            self.z, self.y, total = map(rows.laid_out, state[:3])
         problem.evaluations += rows.examples + len(order)
         return total / float((rule.decay ** np.arange(len(order))).sum())
 
@@ -111,9 +110,5 @@ def nesterov(t: float) -> tuple[float, float]:
 
 
 def _examples(problem: Problem, boosts: Floats, table: Floats) -> Examples:
-    return Examples(problem.loss.code, problem.loss.targets, problem.shares, boosts, table)
-
-
-def _flipped(weights: Floats) -> Floats:
-    """Dense kernels run along the features, and sparse ones along the outputs."""
-    return np.ascontiguousarray(weights.T)
+    loss, scratch = problem.loss, np.zeros(problem.outputs)
+    return Examples(loss.code, loss.targets, problem.shares, boosts, table, scratch)

@@ -12,7 +12,6 @@ from noisebatch.linear.sparse_step import SparseStep
 
 SUFFICIENT, HALVINGS, ROUNDING = 1e-4, 60, 1e-14
 LOOSEST, TIGHTEST = 0.3, 0.01
-LONGER, WORTH_GOING_ON = 1.6, 0.56
 
 
 def newton(point: Point) -> Iterator[Point]:
@@ -51,12 +50,5 @@ def _line_search(point: Point, direction: Floats) -> Point | None:
         length = math.ldexp(1, -halvings)
         trial = moved(length) if halvings else trial
         if trial.objective <= allowed + SUFFICIENT * length * min(promised, 0):
-            break
-    else:
-        return None
-    # Far from the optimum, a logistic loss flattens faster than its model expects.
-    gained = point.objective - trial.objective
-    if length == 1 and penalty.smooth and gained > -WORTH_GOING_ON * promised > 1e-4 * allowed:
-        while (further := moved(length := length * LONGER)).objective < trial.objective:
-            trial = further
-    return trial
+            return trial
+    return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats, inlined, kernel
+from noisebatch.linear.compiling import Floats, inlined, kernel, summing_kernel
 
 
 class Penalty(NamedTuple):
@@ -43,10 +43,15 @@ NO_PENALTY = Penalty(0.0, 0.0, 0.0)
 
 
 @inlined
+def threshold(value: float, step: float, penalty: Penalty) -> float:
+    """The L1 term's part of `prox`."""
+    return value - min(max(value, -step * penalty.l1_below), step * penalty.l1)
+
+
+@inlined
 def prox(value: float, step: float, penalty: Penalty) -> float:
     """argmin over w of ψ(w) + (w − value)² / (2 step)."""
-    held = min(max(value, -step * penalty.l1_below), step * penalty.l1)
-    return (value - held) / (1 + step * penalty.l2)
+    return threshold(value, step, penalty) / (1 + step * penalty.l2)
 
 
 @kernel
@@ -58,7 +63,7 @@ def descend(weights: Floats, gradient: Floats, steps: Floats, penalty: Penalty) 
             weights[j, k] = prox(weights[j, k] - steps[j] * gradient[j, k], steps[j], own)
 
 
-@kernel
+@summing_kernel
 def _inner(left: Floats, right: Floats) -> float:
     total = 0.0
     for i in range(len(left)):

@@ -47,6 +47,12 @@ class Problem:
         """Σ s_i a_ij² for each feature, then 1 for the intercept."""
         return self.rows.transposed(self.shares[:, None], power=2)[:, 0]
 
+    @cached_property
+    def typical_squares(self) -> Floats:
+        """The same mean over the non-zero entries only: a rare feature is not a small one."""
+        present = self.rows.transposed(self.shares[:, None], power=0)[:, 0]
+        return self.mean_squares / np.where(present > 0, present, 1)
+
 
 class Point:
     """Weights, and what follows from them. Each quantity is worked out once, when first used."""

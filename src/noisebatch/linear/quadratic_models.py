@@ -15,7 +15,10 @@ FACE_PRODUCTS, FACE_ACCURACY, FACE_DAMPING = 50, 0.03, 1e-10
 
 
 class Model(ABC):
-    """gᵀ(x − x₀) + ½ (x − x₀)ᵀH(x − x₀) + ψ(x). The first `penalised` entries of x are under ψ."""
+    """gᵀ(x − x₀) + ½ (x − x₀)ᵀH(x − x₀) + ψ(x). The first `penalised` entries of x are under ψ.
+
+    H is the loss's Hessian plus a diagonal of `damping`.
+    """
 
     diagonal: Floats
 
@@ -47,22 +50,25 @@ def _sweep_matrix(
     hessian: Floats, x: Floats, gradient: Floats, penalty: Penalty, penalised: int, times: int
 ) -> None:
     for _ in range(times):
+        settled = True
         for c in range(len(x)):
             best = _best(x[c], gradient[c], hessian[c, c], penalty if c < penalised else NO_PENALTY)
             change, x[c] = best - x[c], best
             if change != 0:
+                settled &= abs(change) <= 1e-14 * abs(best)
                 for other in range(len(x)):
                     gradient[other] += change * hessian[c, other]
+        if settled:
+            return
 
 
 class MatrixModel(Model):
-    """For one output and a small working set."""
+    """For a small working set."""
 
-    def __init__(self, point: Point, features: Integers) -> None:
-        problem = point.problem
-        super().__init__(problem.penalty, len(features))
-        hessian = problem.rows.gram(point.curvatures[:, 0], features)
-        self.hessian = hessian if problem.intercept else hessian[:-1, :-1].copy()
+    def __init__(self, hessian: Floats, damping: Floats, penalty: Penalty, penalised: int) -> None:
+        super().__init__(penalty, penalised)
+        self.hessian = hessian
+        self.hessian.flat[:: len(hessian) + 1] += damping
         self.diagonal = self.hessian.diagonal()
 
     def product(self, change: Floats) -> Floats:
@@ -127,6 +133,7 @@ def _sweep_columns(
     u: Floats,
     p: Floats | None,
     diagonal: Floats,
+    damping: Floats,
     x: Floats,
     gradient: Floats,
     penalty: Penalty,
@@ -141,12 +148,15 @@ def _sweep_columns(
         change, x[c] = best - x[c], best
         if change != 0:
             _move(columns, j, k, change, p, moved, mixed)
+            gradient[c] += damping[c] * change
 
 
 class ColumnModel(Model):
     """For any working set. `features` and `outputs` name its weights, the intercepts last."""
 
-    def __init__(self, point: Point, features: Integers, outputs: Integers, penalised: int) -> None:
+    def __init__(
+        self, point: Point, features: Integers, outputs: Integers, damping: Floats, penalised: int
+    ) -> None:
         problem = point.problem
         super().__init__(problem.penalty, penalised)
         distinct = np.unique(features[:penalised])
@@ -157,7 +167,7 @@ class ColumnModel(Model):
         curvatures = np.ascontiguousarray(point.curvatures.T)
         self.p = None if point.coupling is None else np.ascontiguousarray(point.coupling.T)
         self.u = curvatures if self.p is None else self.p * problem.shares
-        self.diagonal = np.zeros(len(features))
+        self.damping, self.diagonal = damping, damping.copy()
         squares = self.columns._replace(values=self.columns.values**2)
         ones, zeros = np.ones_like(self.u), np.zeros(problem.rows.examples)
         _collect(squares, self.pairs, curvatures, ones, zeros, self.diagonal)
@@ -172,17 +182,19 @@ class ColumnModel(Model):
         return total
 
     def product(self, change: Floats) -> Floats:
-        return self._product(self.pairs, change)
+        return self._product(self.pairs, change) + self.damping * change
 
     def sweep(self, x: Floats, gradient: Floats, times: int) -> None:
         state, hessian = self._at_rest(), (self.columns, self.pairs, self.u, self.p, self.diagonal)
         for _ in range(times):
-            _sweep_columns(*hessian, x, gradient, self.penalty, self.penalised, *state)
+            _sweep_columns(
+                *hessian, self.damping, x, gradient, self.penalty, self.penalised, *state
+            )
         _collect(self.columns, self.pairs, self.u, *state, gradient)
 
     def solve_face(self, free: Integers, ridge: Floats, gradient: Floats) -> Floats:
         pairs, ridge = self.pairs[free], ridge + FACE_DAMPING * self.diagonal[free]
-        diagonal = self.diagonal[free] + ridge
+        diagonal, ridge = self.diagonal[free] + ridge, self.damping[free] + ridge
         inverse = np.divide(1, diagonal, out=np.zeros(len(free)), where=diagonal > 0)
         return conjugate_gradients(
             lambda change: self._product(pairs, change) + ridge * change,

@@ -4,10 +4,11 @@ Weights have a row for each feature and a last row for the intercept, and are al
 data keeps its own precision.
 """
 
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -15,12 +16,12 @@ import numba
 import numpy as np
 from scipy import sparse
 
-from noisebatch.linear import sparse_products
+from noisebatch.linear import dense_products, sparse_products
 from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.sparse_products import Csr
 
 Result = TypeVar("Result")
-CHUNK = 2**20  # entries of a dense matrix that are converted or scaled at a time
+CHUNK = 2**20  # entries of a dense matrix that are scaled at a time
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 WORTH_A_THREAD = 2e6  # nanoseconds
 
@@ -33,23 +34,48 @@ class Rows(ABC):
         self.examples: int = matrix.shape[0]
         self.features: int = matrix.shape[1]
 
-    @abstractmethod
-    def times(self, weights: Floats) -> Floats:
-        """The margins AW + b."""
+    def times(self, weights: Floats, power: int | None = None) -> Floats:
+        """The margins AW + b. A power of 2 squares A's entries, and 0 marks its non-zeros."""
+        margins, laid_out = np.empty((self.examples, weights.shape[1])), self.laid_out(weights)
+        self._shared_out(
+            weights.shape[1], lambda *span: self._multiply(*span, laid_out, power, margins)
+        )
+        return margins
 
-    def transposed(self, slopes: Floats, power: int = 1) -> Floats:
-        """Aᵀ slopes, then the slopes' sum. A power of 2 squares A's entries; 0 marks non-zeros."""
-        sums = np.zeros((self.features + 1, slopes.shape[1]))
-        self._add_transposed(slopes, power, sums)
+    def transposed(self, slopes: Floats, power: int | None = None) -> Floats:
+        """Aᵀ slopes, and then the slopes' sum."""
+        outputs = slopes.shape[1]
+
+        def work(first: int, last: int) -> Floats:
+            own = self.laid_out(np.zeros((self.features + 1, outputs)))
+            self._multiply_transposed(first, last, slopes, power, own)
+            return own
+
+        sums = self.laid_out(reduce(operator.iadd, self._shared_out(outputs, work)))
         sums[-1] = np.einsum("ik->k", slopes)
         return sums
 
-    @abstractmethod
-    def _add_transposed(self, slopes: Floats, power: int, sums: Floats) -> None: ...
+    def _shared_out(self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
+        """Run `work` on stretches of rows. Numba's own threads are unsafe across forks."""
+        # Each thread of a transposed product also fills and adds a whole array of weights.
+        overhead = WORTH_A_THREAD + self.features * outputs
+        threads = min(THREADS, int(self.product_cost(outputs) / overhead))
+        if threads < 2:
+            return [work(0, self.examples)]
+        edges = [self.examples * thread // threads for thread in range(threads + 1)]
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = [pool.submit(work, *stretch) for stretch in pairwise(edges[1:])]
+            return [work(*edges[:2]), *(other.result() for other in others)]
 
     @abstractmethod
-    def squared_norms(self, scales: Floats) -> Floats:
-        """Σ_j scale_j a_ij² for each row, the intercept's 1 included."""
+    def laid_out(self, weights: Floats) -> Floats:
+        """From the weights' usual layout to that of these rows' kernels, or back."""
+
+    @abstractmethod
+    def _multiply(self, first: int, last: int, *operands: Any) -> None: ...
+
+    @abstractmethod
+    def _multiply_transposed(self, first: int, last: int, *operands: Any) -> None: ...
 
     @abstractmethod
     def gram(self, factors: Floats, features: Integers) -> Floats:
@@ -67,41 +93,34 @@ class Rows(ABC):
 
 
 class DenseRows(Rows):
-    def _chunks(self, count: int, width: int) -> Iterator[slice]:
-        size = max(CHUNK // max(width, 1), 256)
-        return (slice(first, first + size) for first in range(0, count, size))
-
-    def _in_float64(self, power: int = 1) -> Iterator[tuple[slice, Floats]]:
-        if power == 1 and self.matrix.dtype == np.float64:
-            yield slice(None), self.matrix
-            return
-        for chunk in self._chunks(self.examples, 8 * self.features):
-            part = self.matrix[chunk]
-            if power == 2:
-                yield chunk, np.square(part, dtype=np.float64)
-            else:
-                yield chunk, (part if power else part != 0).astype(np.float64)
-
-    def times(self, weights: Floats) -> Floats:
-        margins = np.empty((self.examples, weights.shape[1]))
-        for chunk, part in self._in_float64():
-            np.dot(part, weights[:-1], out=margins[chunk])
-        margins += weights[-1]
+    def times(self, weights: Floats, power: int | None = None) -> Floats:
+        if power is not None or self.matrix.dtype != np.float64:
+            return super().times(weights, power)
+        # With a few outputs, BLAS is faster this way round.
+        margins: Floats = np.add((weights[:-1].T @ self.matrix.T).T, weights[-1], order="C")
         return margins
 
-    def _add_transposed(self, slopes: Floats, power: int, sums: Floats) -> None:
-        for chunk, part in self._in_float64(power):
-            sums[:-1] += np.dot(slopes[chunk].T, part).T
+    def transposed(self, slopes: Floats, power: int | None = None) -> Floats:
+        if power is not None or self.matrix.dtype != np.float64:
+            return super().transposed(slopes, power)
+        sums = np.empty((self.features + 1, slopes.shape[1]))
+        sums[:-1], sums[-1] = (slopes.T @ self.matrix).T, np.einsum("ik->k", slopes)
+        return sums
 
-    def squared_norms(self, scales: Floats) -> Floats:
-        parts = [part @ scales[:-1] for _, part in self._in_float64(power=2)]
-        norms: Floats = np.concatenate(parts) + scales[-1]
-        return norms
+    def laid_out(self, weights: Floats) -> Floats:
+        return np.ascontiguousarray(weights.T)
+
+    def _multiply(self, first: int, last: int, *operands: Any) -> None:
+        dense_products.multiply(self.matrix, first, last, *operands)
+
+    def _multiply_transposed(self, first: int, last: int, *operands: Any) -> None:
+        dense_products.multiply_transposed(self.matrix, first, last, *operands)
 
     def gram(self, factors: Floats, features: Integers) -> Floats:
         gram = np.zeros((len(features) + 1,) * 2)
         used = np.flatnonzero(factors)
-        for chunk in self._chunks(len(used), len(features)):
+        size = max(CHUNK // (len(features) + 1), 256)
+        for chunk in (slice(first, first + size) for first in range(0, len(used), size)):
             part = self.matrix[chunk if len(used) == self.examples else used[chunk]]
             if len(features) < self.features:
                 part = part.take(features, axis=1)
@@ -131,46 +150,14 @@ class SparseRows(Rows):
         super().__init__(matrix)
         self.csr = Csr.of(matrix)
 
-    def _shared_out(self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
-        """Run `work` on stretches of rows. Numba's own threads are unsafe across forks."""
-        # Each thread of a transposed product also fills and adds a whole array of weights.
-        overhead = WORTH_A_THREAD + self.features * outputs
-        threads = min(THREADS, int(self.product_cost(outputs) / overhead))
-        if threads < 2:
-            return [work(0, self.examples)]
-        shares = np.arange(threads) * (self.matrix.nnz / threads)
-        edges = [*np.searchsorted(self.matrix.indptr, shares).tolist(), self.examples]
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = [pool.submit(work, *stretch) for stretch in pairwise(edges[1:])]
-            return [work(*edges[:2]), *(other.result() for other in others)]
+    def laid_out(self, weights: Floats) -> Floats:
+        return weights
 
-    def times(self, weights: Floats) -> Floats:
-        outputs = weights.shape[1]
-        margins = np.tile(weights[-1], (self.examples, 1))
+    def _multiply(self, first: int, last: int, *operands: Any) -> None:
+        sparse_products.multiply(self.csr, first, last, _classes(operands[0]), *operands)
 
-        def work(first: int, last: int) -> None:
-            sparse_products.multiply(self.csr, first, last, _classes(outputs), weights, margins)
-
-        self._shared_out(outputs, work)
-        return margins
-
-    def _add_transposed(self, slopes: Floats, power: int, sums: Floats) -> None:
-        classes = _classes(slopes.shape[1])
-
-        def work(first: int, last: int) -> Floats:
-            own = np.zeros_like(sums) if first else sums
-            sparse_products.multiply_transposed(self.csr, first, last, classes, slopes, power, own)
-            return own
-
-        for own in self._shared_out(slopes.shape[1], work):
-            if own is not sums:
-                sums += own
-
-    def squared_norms(self, scales: Floats) -> Floats:
-        squares = self.csr._replace(values=np.square(self.csr.values, dtype=np.float64))
-        norms = np.full((self.examples, 1), scales[-1])
-        sparse_products.multiply(squares, 0, self.examples, None, scales.reshape(-1, 1), norms)
-        return norms[:, 0]
+    def _multiply_transposed(self, first: int, last: int, *operands: Any) -> None:
+        sparse_products.multiply_transposed(self.csr, first, last, _classes(operands[0]), *operands)
 
     def gram(self, factors: Floats, features: Integers) -> Floats:
         size = len(features) + 1
@@ -202,8 +189,8 @@ class SparseRows(Rows):
         return self.product_cost(1) + pairs + 2 * features**2
 
 
-def _classes(outputs: int) -> int | None:
-    return None if outputs == 1 else outputs
+def _classes(array: Floats) -> int | None:
+    return None if array.shape[1] == 1 else array.shape[1]
 
 
 def rows_of(matrix: Any) -> Rows:

@@ -11,11 +11,13 @@ from noisebatch.linear.compiling import Floats
 from noisebatch.linear.conjugate_gradients import Operator, blend, conjugate_gradients
 from noisebatch.linear.factoring import MAX_SIZE, Factor, factoring_cost
 from noisebatch.linear.problem import Point, Problem
-from noisebatch.linear.sampling import evenly_spaced_counts
+from noisebatch.linear.sampling import thinned
 
 MAX_FACTOR_ENTRIES = 2**26
 MAX_PRODUCTS = 500
 SAMPLES_PER_FEATURE = 10
+# Most of a wide problem's eigenvalues equal l2, and the whole diagonal would spread them apart.
+DIAGONAL_SHARE = 0.01
 CHEAP = 3  # a build that costs this few products is made at every step
 CALL_COST = 1e5  # what Python adds to a product, in nanoseconds
 
@@ -63,7 +65,7 @@ class SmoothStep:
     def _factor(self, curvatures: Floats) -> Factor:
         rows = self.problem.rows
         if self._sampled_share < 1 and curvatures.any():
-            curvatures = _sampled(curvatures, int(self._sampled_share * rows.examples))
+            curvatures = thinned(curvatures, int(self._sampled_share * rows.examples))
         hessian = rows.gram(curvatures, np.arange(rows.features))
         hessian.flat[: -1 : len(hessian) + 1] += self.problem.penalty.l2
         return Factor(hessian[self._free, self._free])
@@ -78,19 +80,11 @@ class SmoothStep:
         problem = self.problem
         curvatures = point.curvatures.mean(axis=1, keepdims=True)
         diagonal = problem.rows.transposed(curvatures, power=2)
+        diagonal *= DIAGONAL_SHARE
         diagonal[:-1] += problem.penalty.l2
         inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
         inverse[-1] *= problem.intercept
         return lambda residual: inverse * residual
-
-
-def _sampled(curvatures: Floats, draws: int) -> Floats:
-    """Factors for about `draws` examples that stand in for all. The sharpest are all kept."""
-    probabilities = np.minimum(curvatures / curvatures.sum(), 1 / draws)
-    counts = evenly_spaced_counts(probabilities, draws, 0.5)
-    factors = np.zeros(len(counts))
-    np.divide(curvatures, draws * probabilities, out=factors, where=counts > 0)
-    return factors
 
 
 def _centred(weights: Floats) -> Floats:

@@ -11,6 +11,7 @@ import numpy as np
 
 from noisebatch.errors import InputError
 from noisebatch.linear import first_order
+from noisebatch.linear.automatic import automatic
 from noisebatch.linear.certificate import lower_bound, scaled_gradient
 from noisebatch.linear.compiling import Floats
 from noisebatch.linear.newton import newton
@@ -19,6 +20,7 @@ from noisebatch.linear.problem import Point, Problem
 
 Seed = Callable[[], np.random.Generator]
 SOLVERS: dict[str, Callable[[Point, Seed], Iterator[Point]]] = {
+    "auto": lambda start, _: automatic(start),
     "newton": lambda start, _: newton(start),
     "saga": lambda start, seed: first_order.variance_reduced(start, seed(), renew=True),
     "svrg": lambda start, seed: first_order.variance_reduced(start, seed(), renew=False),
@@ -27,6 +29,7 @@ SOLVERS: dict[str, Callable[[Point, Seed], Iterator[Point]]] = {
     "gd": lambda start, _: first_order.full_gradient(start, extrapolate=False),
     "fista": lambda start, _: first_order.full_gradient(start, extrapolate=True),
 }
+SECOND_ORDER = ("auto", "newton")
 NEWTON_PATIENCE = 8  # steps without a better objective or gap, after which only rounding is left
 
 
@@ -44,7 +47,6 @@ class Record(NamedTuple):
 class Solution:
     weights: Floats
     history: list[Record]
-    solver: str
 
 
 def solve(
@@ -77,6 +79,6 @@ def solve(
             callback(history[-1])
         idle = 0 if objective < lowest or gap < closest else idle + 1
         lowest, closest = min(lowest, objective), min(closest, gap)
-        if gap <= goal or (solver == "newton" and idle > NEWTON_PATIENCE):
+        if gap <= goal or (solver in SECOND_ORDER and idle > NEWTON_PATIENCE):
             break
-    return Solution(point.weights, history, solver)
+    return Solution(point.weights, history)

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.compiling import Floats, Integers, add_row, kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
+from noisebatch.linear.instructions import LANES, load, prefetch, store
+
+AHEAD = 12  # entries between asking for a row of weights and using it
 
 
 class Csr(NamedTuple):
@@ -23,40 +26,81 @@ class Csr(NamedTuple):
         )
 
 
+@inlined
+def raised(entry: Any, power: int | None) -> Any:
+    """A power of None leaves the entry as it is, 2 squares it, and 0 marks a non-zero."""
+    value = np.float64(entry)
+    if power is None:
+        return value
+    return value * value if power == 2 else np.float64(value != 0)
+
+
+@inlined
+def _prefetch_row(array: Floats, columns: Integers, entry: Any) -> None:
+    ahead: Any = np.intp(entry) + AHEAD
+    row = columns[min(len(columns) - 1, ahead)]
+    for k in range(0, array.shape[1], 8):
+        prefetch(array, np.intp(row) * array.shape[1] + k)
+
+
+@inlined
+def _add_row(target: Floats, row: int, factor: float, source: Floats, source_row: int) -> None:
+    """target[row] += factor * source[source_row]."""
+    width = target.shape[1]
+    to, of, whole = np.intp(row) * width, np.intp(source_row) * width, width & -LANES
+    for k in range(0, whole, LANES):
+        store(target, to + k, load(target, to + k, width) + factor * load(source, of + k, width))
+    for k in range(whole, width):
+        store(target, to + k, load(target, to + k, None) + factor * load(source, of + k, None))
+
+
 @kernel
 def multiply(
-    rows: Csr, first: int, last: int, classes: int | None, weights: Floats, margins: Floats
+    rows: Csr,
+    first: int,
+    last: int,
+    classes: int | None,
+    weights: Floats,
+    power: int | None,
+    margins: Floats,
 ) -> None:
-    """margins += A weights."""
+    """margins = A weights + the intercept, which is the weights' last row."""
     starts, columns, values = rows
     for i in range(first, last):
         if classes is None:
-            total, flat = 0.0, weights.reshape(-1)
+            total = weights[-1, 0]
             for p in range(starts[i], starts[i + 1]):
-                total += values[p] * flat[columns[p]]
-            margins[i, 0] += total
+                total += raised(values[p], power) * load(weights, columns[p], None)
+            margins[i, 0] = total
         else:
+            for k in range(classes):
+                margins[i, k] = weights[-1, k]
             for p in range(starts[i], starts[i + 1]):
-                add_row(margins, i, values[p], weights, columns[p])
+                _prefetch_row(weights, columns, p)
+                _add_row(margins, i, raised(values[p], power), weights, columns[p])
 
 
 @kernel
 def multiply_transposed(
-    rows: Csr, first: int, last: int, classes: int | None, slopes: Floats, power: int, sums: Floats
+    rows: Csr,
+    first: int,
+    last: int,
+    classes: int | None,
+    slopes: Floats,
+    power: int | None,
+    sums: Floats,
 ) -> None:
-    """sums += Aᵀ slopes, with each entry of A raised to a power of 0, 1 or 2."""
+    """sums += Aᵀ slopes."""
     starts, columns, values = rows
-    flat = sums.reshape(-1)
     for i in range(first, last):
         slope = slopes[i, 0]
         for p in range(starts[i], starts[i + 1]):
-            value = np.float64(values[p])
-            if power != 1:
-                value = value * value if power == 2 else np.float64(value != 0)
+            value = raised(values[p], power)
             if classes is None:
-                flat[columns[p]] += value * slope
+                store(sums, columns[p], load(sums, columns[p], None) + value * slope)
             else:
-                add_row(sums, columns[p], value, slopes, i)
+                _prefetch_row(sums, columns, p)
+                _add_row(sums, columns[p], value, slopes, i)
 
 
 @kernel

@@ -9,6 +9,9 @@ import numpy as np
 
 from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.factoring import MAX_SIZE, factoring_cost
+from noisebatch.linear.hessians import partial_hessian, partial_hessian_cost
+from noisebatch.linear.losses import SQUARES
+from noisebatch.linear.penalty import Penalty
 from noisebatch.linear.problem import Point, Problem
 from noisebatch.linear.quadratic_models import ColumnModel, MatrixModel, Model
 
@@ -16,12 +19,17 @@ NEWCOMERS = 100  # for each output; or as many as are non-zero already, if that 
 MAX_TURNS = 30
 MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
 MATRIX_WORTH = 30  # a matrix is built if it costs less than this many products with the data
-SMALL_COST = 2e6
+SMALL_COST, TURN_COST = 2e6, 100_000  # nanoseconds
+DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
+# Saturated probabilities leave a weight with no curvature. Damping, which vanishes at the optimum,
+# keeps any one weight from moving its margins by more than about this.
+MARGIN_REACH = 10
 
 
 class SparseStep:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self._draws_per_weight, self._last_size, self._last_pull = DRAWS_PER_WEIGHT, 0, np.inf
 
     def direction(self, point: Point, accuracy: float) -> Floats:
         problem, outputs = self.problem, self.problem.outputs
@@ -31,16 +39,27 @@ class SparseStep:
             chosen = np.append(chosen, np.arange(direction.size - outputs, direction.size))
         if not len(chosen):
             return direction
-        model: Model
-        if outputs == 1 and self._matrix_pays(penalised):
-            model, sweeps = MatrixModel(point, chosen[:penalised]), MATRIX_SWEEPS
-            accuracy /= 100  # turns are cheap beside the matrix
-        else:
-            model, sweeps = (
-                ColumnModel(point, *np.divmod(chosen, outputs), penalised),
-                COLUMN_SWEEPS,
-            )
         start, gradient = point.weights.take(chosen), point.gradient.take(chosen)
+        features, classes = np.divmod(chosen, outputs)
+        damping = np.zeros(len(chosen))
+        if problem.loss.code != SQUARES:
+            pulls = np.abs(_steepest(problem.penalty, penalised, start, gradient))
+            damping = pulls * np.sqrt(problem.typical_squares[features]) / MARGIN_REACH
+            # With the working set settled, slow progress comes from too rough a sampled Hessian.
+            settled = abs(len(chosen) - self._last_size) <= len(chosen) / 100
+            if settled and pulls.max() > SLOW * self._last_pull:
+                self._draws_per_weight = min(2 * self._draws_per_weight, problem.rows.examples)
+            self._last_size, self._last_pull = len(chosen), pulls.max()
+        draws = max(self._draws_per_weight * len(chosen), LEAST_DRAWS)
+        model: Model
+        if self._matrix_pays(len(chosen), draws):
+            hessian = partial_hessian(point, features, classes, draws)
+            model = MatrixModel(hessian, damping, problem.penalty, penalised)
+            sweeps = MATRIX_SWEEPS + TURN_COST // (len(chosen) * (len(chosen) + 40))
+            # Turns are cheap beside the matrix, and a quadratic's model is exact.
+            accuracy = 1e-11 if problem.loss.code == SQUARES else accuracy / 100
+        else:
+            model, sweeps = ColumnModel(point, features, classes, damping, penalised), COLUMN_SWEEPS
         x, goal = start.copy(), accuracy * _violation(model, start, gradient)
         for _ in range(MAX_TURNS):
             model.sweep(x, gradient, sweeps)
@@ -64,22 +83,29 @@ class SparseStep:
         chosen[waiting] = True
         return np.flatnonzero(chosen)
 
-    def _matrix_pays(self, size: int) -> bool:
+    def _matrix_pays(self, size: int, draws: int) -> bool:
         rows = self.problem.rows
-        cost = rows.gram_cost(size) + 5 * factoring_cost(size)
-        return size <= MAX_SIZE and cost <= SMALL_COST + MATRIX_WORTH * 2 * rows.product_cost(1)
+        cost = partial_hessian_cost(self.problem, size, draws) + 5 * factoring_cost(size)
+        product = rows.product_cost(1) * (1 if self.problem.outputs == 1 else size / rows.features)
+        return size <= MAX_SIZE and cost <= SMALL_COST + MATRIX_WORTH * 2 * product
 
 
-def _steepest(model: Model, x: Floats, gradient: Floats) -> Floats:
-    steepest = model.penalty.steepest(x, gradient)
-    steepest[model.penalised :] = gradient[model.penalised :]
+def _steepest(penalty: Penalty, penalised: int, x: Floats, gradient: Floats) -> Floats:
+    steepest = penalty.steepest(x, gradient)
+    steepest[penalised:] = gradient[penalised:]
     return steepest
 
 
 def _violation(model: Model, x: Floats, gradient: Floats) -> float:
     """The size of the smallest subgradient, whatever the features' scales."""
     curvature = model.diagonal + model.penalty.l2
-    return float(np.sqrt((_steepest(model, x, gradient) ** 2 / (curvature + 1e-100)).sum()))
+    return float(
+        np.sqrt(
+            (
+                _steepest(model.penalty, model.penalised, x, gradient) ** 2 / (curvature + 1e-100)
+            ).sum()
+        )
+    )
 
 
 def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
@@ -88,7 +114,10 @@ def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
     free = np.flatnonzero((x != 0) | ~under_penalty)
     if not len(free):
         return
-    ridge, steepest = np.where(under_penalty, model.penalty.l2, 0.0), _steepest(model, x, gradient)
+    ridge, steepest = (
+        np.where(under_penalty, model.penalty.l2, 0.0),
+        _steepest(model.penalty, model.penalised, x, gradient),
+    )
     step = np.zeros(len(x))
     step[free] = model.solve_face(free, ridge[free], steepest[free])
     closing = under_penalty & (x * step < 0)

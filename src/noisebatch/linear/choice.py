@@ -1,7 +1,0 @@
-"""Which solver `auto` runs."""
-
-from noisebatch.linear.problem import Problem
-
-
-def choose_solver(problem: Problem) -> str:
-    return "newton"
