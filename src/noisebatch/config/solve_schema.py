@@ -1,0 +1,62 @@
+"""The type and range of each setting of `noisebatch.solve`. The values are in `conf/`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING, DictConfig, OmegaConf
+
+from noisebatch.config.build import Settings
+from noisebatch.config.check import _check_node
+from noisebatch.config.schema import TASKS, at_least, between, one_of, positive
+from noisebatch.errors import InputError
+
+SOLVERS = ("auto", "newton", "saga", "svrg", "katyusha", "sgd", "gd", "fista")
+
+
+@dataclass
+class Files:
+    path: str = MISSING
+    test_path: str | None = MISSING
+    task: str = one_of(*TASKS)
+
+
+@dataclass
+class Model:
+    bias: bool = MISSING
+
+
+@dataclass
+class Penalty:
+    l2: float | None = at_least(0)
+    l1: float | None = at_least(0)
+
+
+@dataclass
+class Solve:
+    data: Files = field(default_factory=Files)
+    model: Model = field(default_factory=Model)
+    penalty: Penalty = field(default_factory=Penalty)
+    solver: str = one_of(*SOLVERS)
+    tol: float = positive()
+    max_iter: int = positive()
+    seed: int = between(0, 2**32 - 1)
+    progress_bar: bool = MISSING
+
+
+def register() -> None:
+    ConfigStore.instance().store(group="schema", name="Solve", node=Solve)
+
+
+def checked_settings(config: DictConfig) -> Settings:
+    """The config as plain data, with its paths made absolute."""
+    _check_node(config, "")
+    settings: Any = OmegaConf.to_container(config, resolve=True)
+    for key in ("path", "test_path"):
+        if settings["data"][key] is not None:
+            path = Path(settings["data"][key]).expanduser().absolute()
+            if not path.is_file():
+                raise InputError(f"data.{key}: {path} is not a file")
+            settings["data"][key] = str(path)
+    return dict(settings)
