@@ -1,5 +1,7 @@
 """The four tasks on which controllers are compared, and their tuned fixed-batch baselines."""
 
+import shutil
+import statistics
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,7 @@ class Task:
         """The run's summary, or None if it diverged. A run that is already there is kept."""
         summary = RunFolder(folder).summary
         if not summary.exists() or read_json(summary)["status"] == "interrupted":
+            shutil.rmtree(folder, ignore_errors=True)
             try:
                 shared = ("schedule=linear", "device=cpu", "device.threads=1")
                 run(*self.settings, *shared, *overrides, folder=folder)
@@ -40,18 +43,35 @@ class Task:
             return -float("inf")
         return -summary[f"{split}_loss"] if self.by_loss else summary[f"{split}_accuracy"]
 
+    @property
+    def examples(self):
+        return int(next(each for each in self.settings if "budget" in each).partition("=")[2])
+
+    def cell(self, out, batch, rate):
+        folder = out / self.name / "grid" / f"{batch}_{rate:g}"
+        return self.run(folder, *fixed(batch, rate), "evaluation.times=1")
+
     def best_rate(self, out, batch):
-        """On validation data, among rates a factor of 2 apart, until the best is interior."""
         centre = self.rate * 2 ** BATCHES.index(batch)
-        scores, pending = {}, [centre / 2, centre, centre * 2]
-        for rate in pending:
-            folder = out / self.name / "grid" / f"{batch}_{rate:g}"
-            summary = self.run(folder, *fixed(batch, rate), "evaluation.times=1")
-            scores[rate] = self.score(summary, "val")
-            best = max(scores, key=scores.get)
-            if rate == pending[-1]:
-                pending += [near for near in (best / 2, best * 2) if near not in scores]
-        return best
+        return tuned_rate(centre, lambda rate: self.score(self.cell(out, batch, rate), "val"))
+
+
+def tuned_rate(centre, score):
+    """Among rates a factor of 2 apart, tried until the best is interior."""
+    scores, pending = {}, [centre / 2, centre, centre * 2]
+    for rate in pending:
+        scores[rate] = score(rate)
+        best = max(scores, key=scores.get)
+        if rate == pending[-1]:
+            pending += [near for near in (best / 2, best * 2) if near not in scores]
+    return best
+
+
+def mean_and_spread(summaries, key, factor=100):
+    values = [factor * summary[key] for summary in summaries if summary]
+    if len(values) < len(summaries):
+        return f"{len(summaries) - len(values)} of {len(summaries)} diverged"
+    return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
 
 
 def fixed(batch, rate):
@@ -69,9 +89,12 @@ def standard_library_text(out):
     return path
 
 
+def fashion_settings(path):
+    return ["data=fashion_mnist", *[f"data.path='{path}'"] * bool(path)]
+
+
 def tasks(out, cifar10_path, fashion_path):
-    fashion = ["data=fashion_mnist", *[f"data.path='{fashion_path}'"] * bool(fashion_path)]
-    cifar10 = cifar10_settings(cifar10_path)
+    fashion, cifar10 = fashion_settings(fashion_path), cifar10_settings(cifar10_path)
     text = ["data=text", f"data.path='{standard_library_text(out)}'", "data.context=16"]
     mlp = "model=mlp model.widths=[256,256] optimizer=adamw budget.samples=324000"
     cnn = "model=cnn model.widths=[16,32,64] model.hidden=128 budget.samples=135000"

@@ -55,7 +55,7 @@ def error_and_jitter(controller, ideal, seed):
 
 
 def figures(kind, C, seeds=range(10), **options):
-    controller = kind(C=C, **BOUNDS, **options)
+    controller = kind(C=C, **BOUNDS | options)
 
     def ideal(noise_scale):
         return C / MICRO_BATCH * noise_scale if kind.follows_C else best_batch(noise_scale, None)
@@ -78,7 +78,11 @@ def main():
     for kind in kinds:
         cells = ["{:.2f} | {:.3f}".format(*figures(kind, C)) for C in (4, 16, 100)]
         print(f"| `{kind.__module__.rpartition('.')[2]}` | {' | '.join(cells)} |")
-    print("auto: error {:.2f}, jitter {:.3f}".format(*figures(AutoController, 1, goal="steps")))
+    print(
+        "auto: error {:.2f}, jitter {:.3f}".format(
+            *figures(AutoController, 1, goal="steps", batch_size=16)
+        )
+    )
 
 
 if __name__ == "__main__":

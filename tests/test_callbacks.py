@@ -250,6 +250,8 @@ class FineTuner(Classifier):
     def __init__(self):
         super().__init__()
         self.net[0].requires_grad_(False)
+        for parameter in self.net[-1].parameters():
+            nn.init.zeros_(parameter)  # the labels are random, so the gradient is then all noise
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.net[-1].parameters())

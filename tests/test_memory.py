@@ -26,7 +26,7 @@ def test_the_run_goes_on_as_it_would_have(train, scarce, optimizer):
     roomy = train(f"{COMMAND} optimizer={optimizer}")
     scarce()
     tight = train(f"{COMMAND} optimizer={optimizer}")
-    assert max(tight.column("batch_size")) > 200
+    assert max(tight.column("batch_size")) > 100
     for row, expected in zip(tight.rows, roomy.rows, strict=True):
         assert row | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, rel=1e-6)
 

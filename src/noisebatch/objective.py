@@ -31,7 +31,7 @@ class Objective:
 
     Attributes:
         chunk_size: the most examples that one forward pass takes; None for no limit.
-        may_chunk: `chunk_size` may shrink when memory runs out.
+        may_chunk: `chunk_size` may shrink when memory runs out, to a multiple of `chunk_unit`.
         forget_observations: called before a failed pass is observed again.
         chunk_by_micro_batch: measure by running each micro-batch as a chunk of its own.
         separable: the loss is known to be a mean over examples that do not affect each other, and
@@ -44,7 +44,7 @@ class Objective:
     def __init__(self, model: nn.Module, loss_fn: LossFunction, ranks: Ranks = ALONE) -> None:
         self.model, self.loss_fn, self.ranks = model, loss_fn, ranks
         self.chunk_size: int | None = None
-        self.may_chunk = False
+        self.may_chunk, self.chunk_unit = False, 1
         self.forget_observations: Callable[[], None] = lambda: None
         self.chunk_by_micro_batch = False
         self.separable = False
@@ -110,8 +110,7 @@ class Objective:
                 if not is_out_of_memory(error):
                     raise
             # Outside the handler, whose traceback holds the failed pass's tensors.
-            unit = self.meter.micro_batch if self.meter else 1
-            self.chunk_size = smaller_chunk(self._attempted, unit, self.may_chunk)
+            self.chunk_size = smaller_chunk(self._attempted, self.chunk_unit, self.may_chunk)
             self.grad_evals = counted
             if self.meter is not None:
                 self.meter.reset()

@@ -32,7 +32,7 @@ def best_batch(noise_scale: float, step_cost: float | None, normalized: bool = F
 
 @dataclass(frozen=True)
 class AutoController(Controller):
-    """Moves by 2% a step at most towards `best_batch`.
+    """Moves towards `best_batch`: by 10% a step at most to begin with, and soon by 2%.
 
     For the goal `time`, the first steps take turns between two sizes and are timed. They are taken
     even if `step_cost` is given, so that a rerun with the measured one is exact.
@@ -57,7 +57,7 @@ class AutoController(Controller):
     def start(self) -> State:
         trials = TRIAL_STEPS * (self.goal == "time")
         times = {"trials_left": trials, "small_seconds": math.inf, "large_seconds": math.inf}
-        return super().start() | NoiseTracker()._asdict() | times
+        return super().start() | NoiseTracker()._asdict() | times | {"moves": 0}
 
     def update(self, state: State, reading: Reading) -> State:
         return state | NoiseTracker.within(state).update(reading)._asdict()
@@ -78,8 +78,9 @@ class AutoController(Controller):
         if cost is None:
             # Once SGD stalls, the noise scale falls with the batch, and would drag it ever lower.
             target = max(target, self.batch_size)
-        change = clip(math.log(target / state["size"]), LARGEST_CHANGE)
-        return state | {"size": self.clamp(state["size"] * math.exp(change))}
+        limit = max(LARGEST_CHANGE, 1 / (state["moves"] + 10))  # a short run must get there too
+        size = state["size"] * math.exp(clip(math.log(target / state["size"]), limit))
+        return state | {"size": self.clamp(size), "moves": state["moves"] + 1}
 
     def size(self, state: State) -> int:
         if self.is_timing(state):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from noisebatch.control.base import Controller, State
-from noisebatch.control.tracking import clip, is_informative, recent_variance, residual
+from noisebatch.control.tracking import clip, excess_signal, is_informative, recent_variance
 from noisebatch.noise.reading import Reading
 
 LARGEST_MISS = 3.0
@@ -32,7 +32,8 @@ class PIDController(Controller):
         if not is_informative(reading):
             return state
         variance = recent_variance(state["variance"], reading)
-        miss, _ = residual(reading, variance, state["size"] * self.micro_batch / self.C)
+        inverse = self.C / self.micro_batch / state["size"]
+        miss = -excess_signal(reading, variance, inverse) / (inverse + 1 / reading.batch_size)
         trend = (1 - self.smoothing) * (clip(miss, LARGEST_MISS) - state["error"])
         error = state["error"] + trend
         change = self.kp * trend + self.ki * error + self.kd * (trend - state["trend"])

@@ -1,7 +1,7 @@
-"""The noise scale, tracked by a Kalman filter on its logarithm.
+"""The noise scale, tracked by a Kalman filter on its inverse.
 
-Dividing S by a G² that is often near zero gives wild values. The filter never divides: it asks by
-how much each reading misses its belief, and that residual averages zero when the belief is right.
+Dividing S by a G² that is often near zero gives wild values. But G² is linear in x = 1 / n: the
+residual G² − x S averages zero when x is right, however noisy the readings are.
 """
 
 import math
@@ -11,9 +11,8 @@ from noisebatch.control.base import State
 from noisebatch.noise.reading import Reading
 
 DRIFT = 3e-5  # the variance that log n is taken to gain between readings
-DOUBT = 1.0  # the variance of log n at first, and the most that it can be
-REACH = 100  # a batch cannot resolve a noise scale more than this many times its size
-SMALLEST = 1e-3
+CAUTION = 0.5  # x is taken to be at least this many of its own deviations
+LARGEST_INVERSE = 1e3
 OUTLIER = 6  # a residual counts as this many deviations at most
 SURPRISE_MEMORY, SURPRISE_LIMIT = 0.85, 3.0
 SCATTER_MEMORY, VARIANCE_MEMORY = 0.98, 0.7
@@ -31,14 +30,9 @@ def recent_variance(before: float, reading: Reading) -> float:
     return float(before**VARIANCE_MEMORY * now ** (1 - VARIANCE_MEMORY))
 
 
-def residual(reading: Reading, variance: float, noise_scale: float) -> tuple[float, float]:
-    """How far ‖ḡ‖² lies below what a noise scale predicts, as a part of that prediction.
-
-    Also returns the slope of this residual against the error in log n.
-    """
-    expected = 1 / noise_scale + 1 / reading.batch_size
-    miss = (reading.example_variance / noise_scale - reading.signal) / variance
-    return miss / expected, 1 / (noise_scale * expected)
+def excess_signal(reading: Reading, variance: float, inverse: float) -> float:
+    """How far G² / S lies above `inverse`. Its deviation is proportional to `inverse` + 1/B."""
+    return (reading.signal - inverse * reading.example_variance) / variance
 
 
 def clip(value: float, bound: float) -> float:
@@ -49,14 +43,15 @@ class NoiseTracker(NamedTuple):
     """A belief about the noise scale.
 
     Attributes:
-        doubt: the variance of `log_scale`.
-        scatter: the variance of the residuals, which depends on the model and is learnt.
+        inverse: x. It may dip below zero while noise dominates.
+        doubt: the variance of x.
+        scatter: the relative variance of the residuals, which depends on the model and is learnt.
         surprise: the recent residuals' mean, in deviations. A large one means that the noise scale
             has jumped, and raises `doubt`.
     """
 
-    log_scale: float = 0.0
-    doubt: float = DOUBT
+    inverse: float = 0.0
+    doubt: float = 0.0
     scatter: float = 0.3
     surprise: float = 0.0
     variance: float = 0.0
@@ -68,30 +63,32 @@ class NoiseTracker(NamedTuple):
     @property
     def noise_scale(self) -> float:
         """NaN while nothing is known."""
-        return math.exp(self.log_scale) if self.variance else math.nan
+        return 1 / max(self.inverse, CAUTION * math.sqrt(self.doubt)) if self.doubt else math.nan
 
     def update(self, reading: Reading) -> "NoiseTracker":
         if not is_informative(reading):
             return self
-        scale = self.noise_scale if self.variance else min(reading.noise_scale, reading.batch_size)
-        scale = max(scale, SMALLEST)
-        variance = recent_variance(self.variance, reading)
-        miss, slope = residual(reading, variance, scale)
-        deviation = math.sqrt(self.scatter + slope**2 * self.doubt)
-        miss = clip(miss, OUTLIER * deviation)
+        variance, sampling = recent_variance(self.variance, reading), 1 / reading.batch_size
+        if not self.doubt:
+            first = min(max(reading.signal / variance, sampling), LARGEST_INVERSE)
+            return self._replace(inverse=first, doubt=(first + sampling) ** 2, variance=variance)
+        level = 1 / self.noise_scale + sampling
+        noise = self.scatter * level**2
+        deviation = math.sqrt(noise + self.doubt)
+        miss = clip(excess_signal(reading, variance, self.inverse), OUTLIER * deviation)
 
         surprise = SURPRISE_MEMORY * self.surprise + (1 - SURPRISE_MEMORY) * miss / deviation
         usual = math.sqrt((1 - SURPRISE_MEMORY) / (1 + SURPRISE_MEMORY))
-        doubt = min(self.doubt + DRIFT, DOUBT)
+        doubt = self.doubt + DRIFT / self.noise_scale**2
         if abs(surprise) > SURPRISE_LIMIT * usual:
-            doubt = min(3 * doubt, DOUBT)
-        weight = doubt * slope / (slope**2 * doubt + self.scatter)
-        scale *= math.exp(clip(weight * miss, 1))
+            doubt *= 3
+        doubt = min(doubt, level**2)
+        weight = doubt / (doubt + noise)
 
-        wobble = (miss - surprise * deviation) ** 2
+        wobble = ((miss - surprise * deviation) / level) ** 2
         return NoiseTracker(
-            math.log(min(max(scale, SMALLEST), REACH * reading.batch_size)),
-            doubt * (1 - weight * slope),
+            min(max(self.inverse + weight * miss, -math.sqrt(doubt)), LARGEST_INVERSE),
+            doubt * (1 - weight),
             min(max(SCATTER_MEMORY * self.scatter + (1 - SCATTER_MEMORY) * wobble, 1e-3), 4),
             surprise,
             variance,

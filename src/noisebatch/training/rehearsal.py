@@ -59,7 +59,7 @@ class Rehearsal(Callback):
         coupled |= trial.planner.plan is not None and trial.planner.plan.mixes_examples
         summed = getattr(learner.task.criterion, "reduction", None) == "sum"
         free_to_chunk = learner.task.is_plain_mean and not coupled
-        micro_batch = self.meter.micro_batch
+        micro_batch = objective.chunk_unit = self.meter.micro_batch
         if summed and (self.chunk_size is not None or data.ranks.count > 1):
             raise InputError(
                 "device.chunk_size and device=ddp need a loss that is a mean, not a sum"
