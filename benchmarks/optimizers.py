@@ -2,7 +2,7 @@
 
     python benchmarks/optimizers.py OUT [FASHION_FOLDER]
 
-A small CNN, batch 128, warm-up and linear decay. Each rate is tuned on validation data with seed 0.
+An MLP, batch 128, warm-up and linear decay. Each rate is tuned on validation data with seed 0.
 """
 
 import sys
@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tasks import Task, fashion_settings, fixed, mean_and_spread, tuned_rate
 
-SETTINGS = "model.widths=[8,16] model.hidden=64 budget.grad_evals=324000 evaluation.times=1"
+SETTINGS = "model=mlp model.widths=[128,128] budget.grad_evals=324000 evaluation.times=1"
 CONTENDERS = {
     "SGD": (0.1, "optimizer=sgd"),
-    "AdamW": (0.008, "optimizer=adamw"),
+    "AdamW": (0.004, "optimizer=adamw"),
     "SAM": (0.1, "optimizer=sam"),
     "SVRG": (0.05, "optimizer=svrg"),
     "α-SVRG, 0.5 → 0": (0.1, "optimizer=svrg optimizer.alpha=0.5 optimizer.final_alpha=0"),

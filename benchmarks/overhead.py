@@ -4,6 +4,7 @@
 
 A step is forward, backward and momentum SGD. The unmeasured step is the faster of one pass and
 chunks of 128, and so is the measured one. The two take turns, so that both meet the same machine.
+Memory is set against the unmeasured step with the same chunks.
 """
 
 import contextlib
@@ -107,7 +108,7 @@ def opacus(model):
 
 class Step:
     def __init__(self, model, make_backward, *arguments):
-        self.model = copy.deepcopy(model)
+        self.model, self.arguments = copy.deepcopy(model), arguments
         self.backward = make_backward(self.model, *arguments)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, momentum=0.9)
 
@@ -174,14 +175,16 @@ def row(name, size, peers):
     chunks = [512] if coupled or size <= CHUNK else [512, CHUNK]
     seconds, baseline = fastest([Step(model, plain, chunk) for chunk in chunks], batches[0])
     _, ours = fastest([Step(model, measured, chunk) for chunk in chunks], batches[0])
-    for _ in range(7 * LONGEST_INTERVAL * coupled):  # until calibration has its steady rhythm
+    same_chunks = Step(model, plain, *ours.arguments)
+    same_chunks(batches[0])
+    for _ in range(6 * LONGEST_INTERVAL * coupled):  # until calibration has its steady rhythm
         ours(examples(name, 4))
     rounds = (
         LONGEST_INTERVAL * max(1, round(0.25 / seconds)) if coupled else max(10, round(4 / seconds))
     )
     times = [(baseline(batches[i % 2]), ours(batches[i % 2])) for i in range(rounds)]
     unmeasured, with_noise = map(sum, zip(*times, strict=True))  # sums include calibration
-    memory = ours.peak_bytes(batches[0]) / baseline.peak_bytes(batches[0])
+    memory = ours.peak_bytes(batches[0]) / same_chunks.peak_bytes(batches[0])
     cells = [
         name,
         size,

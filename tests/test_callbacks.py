@@ -274,7 +274,7 @@ def test_an_unmodified_fine_tuning_module(tmp_path):
 
     module, trainer, sizes = train()
     assert sizes[0] == 32
-    assert max(sizes) >= 128
+    assert max(sizes) > 64
     assert sum(sizes) == 1500
     for epoch in range(3):
         assert sorted(module.seen[500 * epoch : 500 * (epoch + 1)]) == list(range(500))

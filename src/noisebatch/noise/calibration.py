@@ -16,7 +16,7 @@ from noisebatch.noise.norms import squared_norm, widen
 from noisebatch.noise.sandbox import Losses, backward, gradient_of, sandbox, weights_swapped
 from noisebatch.noise.taps import uncompiled
 
-LONGEST_INTERVAL = 24  # readings; each calibration costs one more forward and backward pass
+LONGEST_INTERVAL = 64  # readings; each calibration costs one more forward and backward pass
 MEMORY = 0.85
 
 
@@ -82,7 +82,7 @@ class Calibration:
                 self._measured = MEMORY * self._measured + 1
         self._readings += 1
         if kept is not None and math.isfinite(variance):
-            self._next_at = self._readings + min(1 + self._readings // 6, LONGEST_INTERVAL)
+            self._next_at = self._readings + min(1 + self._readings // 5, LONGEST_INTERVAL)
             self._first = {
                 "weights": [parameter.detach().clone() for parameter in parameters],
                 "gradients": kept,

@@ -29,6 +29,10 @@ class LayerCall:
         """The output gradients of a layer with channels, summed in each micro-batch."""
         return channel_sums(self.output_grads, self.groups)
 
+    def keep_grad_sums(self, sums: Tensor) -> None:
+        """For a rule that came by them on the way."""
+        vars(self)["grad_sums"] = sums
+
 
 class Rule(ABC):
     def supports(self, layer: Any) -> bool:

@@ -12,6 +12,7 @@ from noisebatch.noise.shares import Shares, Stacked, formed
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19
+MEAN_SAMPLE = 1024  # values of each channel
 
 
 @register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -46,13 +47,27 @@ class ConvolutionRule(Rule):
         def as_groups(block: slice) -> Tensor:
             """One grouped convolution, with each micro-batch as a group of channels."""
             copies = block.stop - block.start
-            wide = [groups.stack(t)[block].transpose(0, 1).flatten(1, 2) for t in (inputs, grads)]
+            wide = [_side_by_side(groups.stack(tensor)[block]) for tensor in (inputs, grads)]
             shape = (copies * len(weight), *weight.shape[1:])
-            stacked = weight_grad(wide[0], wide[1], weight.new_empty(shape), copies)
-            return stacked.view(copies, *weight.shape)
+            like = weight.new_empty_strided(shape, (weight[0].numel(), *weight.stride()[1:]))
+            return weight_grad(wide[0], wide[1], like, copies).view(copies, *weight.shape)
 
-        products = groups.size * grads[0].numel() * weight[0].numel()
-        block = one_by_one if grads.is_cpu and products >= SMALL_CALL else as_groups
+        def as_products(block: slice) -> Tensor:
+            """A kernel of one position is a dense layer."""
+            strided = [slice(None)] * 3 + [slice(None, None, step) for step in layer.stride]
+            kept = inputs[tuple(strided)]
+            left, right = (
+                groups.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
+            )
+            return torch.bmm(left.mT, right).view(-1, *weight.shape)
+
+        positions = rows * grads.shape[3:].numel()
+        if weight.shape[2:].numel() == layer.groups == 1 and not any(padding):
+            block = as_products
+        elif grads.is_cpu and positions * weight.numel() >= SMALL_CALL:
+            block = one_by_one
+        else:
+            block = as_groups
         if not call.feeds_batch_norm:
             return formed(block, len(groups), weight.numel())
         sums, means = call.grad_sums, _input_means(call)
@@ -68,6 +83,13 @@ class ConvolutionRule(Rule):
         return Stacked(call.grad_sums)
 
 
+def _side_by_side(stacked: Tensor) -> Tensor:
+    """(micro-batches, rows, channels, *space) → (rows, all their channels, *space)."""
+    if stacked.stride(2) == 1:  # channels last stays so
+        return stacked.movedim((0, 2), (-2, -1)).flatten(-2).movedim(-1, 1)
+    return stacked.transpose(0, 1).flatten(1, 2)
+
+
 def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The inputs and the zero padding that the convolution proper sees."""
     if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
@@ -78,8 +100,9 @@ def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def _input_means(call: LayerCall) -> Tensor:
-    """Each input channel's mean, shaped to broadcast over the weight."""
+    """Each input channel's mean over a sample, shaped to broadcast over the weight."""
     layer, inputs = call.layer, call.inputs
+    inputs = inputs[: max(1, MEAN_SAMPLE * inputs.shape[2] // inputs.shape[1:].numel())]
     means: Tensor = widen(inputs).mean((0, 1, *range(3, inputs.ndim)))
     if layer.groups == 1:
         return means.view(-1, *[1] * len(layer.kernel_size))

@@ -3,12 +3,15 @@
 from abc import abstractmethod
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from noisebatch.noise.norms import widen
 from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
 from noisebatch.noise.shares import Shares, Stacked
+
+SMALL_MICRO_BATCH = 1 << 14  # below this many numbers, a call costs more than its arithmetic
 
 
 def uses_batch_statistics(layer: nn.Module) -> bool:
@@ -84,5 +87,17 @@ class BatchNormRule(ChannelNormRule):
         if call.kept is None:
             return super().weight(call)
         mean, inverse_deviation = call.kept
+        inputs, grads = (t.flatten(0, 1) for t in (call.inputs, call.output_grads))
+        rows, weight = call.groups.size * call.inputs.shape[1], call.layer.weight.detach()
+        if inputs.is_cpu and rows * inputs.shape[1:].numel() >= SMALL_MICRO_BATCH:
+            # The layer's own kernel gives both sums in one sweep, with nothing written between.
+            parts = [
+                torch.ops.aten.native_batch_norm_backward.default(
+                    d, x, weight, None, None, mean, inverse_deviation, True, 0, (False, True, True)
+                )
+                for x, d in zip(inputs.split(rows), grads.split(rows), strict=True)
+            ]
+            call.keep_grad_sums(torch.stack([sums for *_, sums in parts]))
+            return Stacked(torch.stack([share for _, share, _ in parts]))
         products = channel_sums(widen(call.inputs) * call.output_grads, call.groups)
         return Stacked((products - mean * call.grad_sums) * inverse_deviation)

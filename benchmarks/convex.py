@@ -1,0 +1,44 @@
+"""The application on a9a (l2 = 1e-3, no bias), with no step size given.
+
+python benchmarks/convex.py A9A_FILE
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from application import run
+from sklearn.linear_model import LogisticRegression
+
+from noisebatch.svmlight import read_svmlight
+
+L2 = 1e-3
+
+
+def optimum(path):
+    data = read_svmlight([path])
+    rows, labels = data.rows[0], data.targets[0]
+    model = LogisticRegression(
+        C=1 / (L2 * len(labels)), fit_intercept=False, solver="newton-cholesky", tol=1e-12
+    )
+    weights = model.fit(rows, labels).coef_[0]
+    return np.logaddexp(0, (1 - 2 * labels) * (rows @ weights)).mean() + L2 / 2 * weights @ weights
+
+
+def main(path):
+    best = optimum(path)
+    problem = f"penalty.l2={L2} model.bias=false budget.steps=10000 device=cpu"
+    print("| Optimizer | Gap | Gradient evaluations | Seconds |\n|---|---|---|---|")
+    for name in ("svrg", "saga", "katyusha", "sgd"):
+        summary = run(
+            "data=svmlight", f"data.path='{Path(path)}'", f"optimizer={name}", *problem.split()
+        )
+        gap = summary["train_objective"] - best
+        print(
+            f"| `{name}` | {gap:.0e} | {summary['grad_evals']:,} | {summary['train_seconds']:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
