@@ -8,6 +8,7 @@ the loosest tolerance that turns out to be enough, and the search for that is no
 
 import argparse
 import json
+import logging
 import math
 import multiprocessing
 import signal
@@ -152,6 +153,7 @@ def main():
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)  # Cyanure logs every fit
     known = json.loads(options.tolerances.read_text()) if options.tolerances.exists() else {}
     columns = ["Milliseconds", *OURS, *PEERS, "Fastest peer / auto", "sklearn saga / saga"]
     print("| " + " | ".join(columns) + " |\n|---|" + "--:|" * (len(columns) - 1))

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, sparse, special
+from sklearn.datasets import load_digits
 
 import noisebatch
-from noisebatch.linear import ElasticNet, LogisticRegression
+from noisebatch.linear import ElasticNet, LogisticRegression, automatic, smooth_step, sparse_step
 
 pytestmark = pytest.mark.filterwarnings("error")
 KINDS = ["squares", "logistic", "softmax"]
@@ -130,6 +131,28 @@ def test_the_gap_bounds_the_distance_to_the_optimum(kind, solver, shape, l1_rati
     model.fit(sparse.csr_array(rows) if seed % 2 else rows, y)
     best = plain_minimum(kind, rows, y, l1_ratio, strength=strength)
     assert plain_objective(kind, rows, y, model, strength) - best <= model.dual_gap_ + 1e-13
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", [np.array, sparse.csr_array])
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_the_paths_for_wide_data_reach_the_optimum(kind, layout, l1_ratio, monkeypatch):
+    """SAGA's opening passes, conjugate gradients and sweeps over columns, with no Hessian held."""
+    monkeypatch.setattr(automatic, "SMALL_COST", -np.inf)
+    for module in (smooth_step, sparse_step):
+        monkeypatch.setattr(module, "MAX_SIZE", 0)
+    rows, y = dataset(kind)
+    model = estimator(kind, l1_ratio).fit(layout(rows), y)
+    best = minimum(kind, l1_ratio, True)
+    assert plain_objective(kind, rows, y, model) == pytest.approx(best, abs=1e-9)
+
+
+@pytest.mark.parametrize("options", [{"C": np.inf}, {"C": 1e6}, {"l1_ratio": 1}], ids=str)
+def test_saturated_probabilities_and_rare_features_do_not_stall_newton(options):
+    pixels, labels = load_digits(return_X_y=True)
+    model = LogisticRegression(max_iter=40, **options).fit(pixels, labels)
+    assert model.dual_gap_ <= 1e-6
+    assert model.score(pixels, labels) == 1
 
 
 @pytest.mark.parametrize("solver", EXACT_SOLVERS)

@@ -15,6 +15,7 @@ from noisebatch import optim
 from noisebatch.errors import InputError
 from noisebatch.linear import rows as products
 from noisebatch.linear import textbook
+from noisebatch.linear.hessians import partial_hessian
 from noisebatch.linear.losses import Logistic, Softmax, Squares
 from noisebatch.linear.penalty import Penalty
 from noisebatch.linear.sampling import shuffled_pass
@@ -160,14 +161,30 @@ def test_importance_sampling_is_unbiased_and_even():
 
 
 @pytest.mark.parametrize("outputs", [1, 2, 7, 20])
-def test_products_shared_among_threads_equal_numpys(outputs, monkeypatch):
+@pytest.mark.parametrize("layout", [np.array, sparse.csr_array])
+def test_products_shared_among_threads_equal_numpys(outputs, layout, monkeypatch):
     monkeypatch.setattr(products, "THREADS", 3)
     monkeypatch.setattr(products, "WORTH_A_THREAD", 1)
-    matrix, random = dataset("squares")[0], np.random.default_rng(0)
-    rows, whole = products.rows_of(sparse.csr_array(matrix)), np.c_[matrix, np.ones(len(matrix))]
+    matrix, random = dataset("squares")[0].astype(np.float32), np.random.default_rng(0)
+    rows, whole = products.rows_of(layout(matrix)), np.c_[matrix, np.ones(len(matrix))]
     weights, slopes = (random.normal(size=(size, outputs)) for size in whole.shape[::-1])
     np.testing.assert_allclose(rows.times(weights), whole @ weights, atol=1e-12)
     np.testing.assert_allclose(rows.transposed(slopes), whole.T @ slopes, atol=1e-12)
+
+
+@pytest.mark.parametrize("layout", [np.array, sparse.csr_array])
+def test_the_hessian_from_pairs_of_classes_is_the_softmax_hessian(layout):
+    rows, y = dataset("softmax", 30, 4)
+    weights = np.random.default_rng(0).normal(size=(5, 3))
+    point = textbook.origin(layout(rows), Softmax(y, 3), intercept=True).problem.at(weights)
+    whole = torch.tensor(np.c_[rows, np.ones(30)])
+    expected = torch.autograd.functional.hessian(
+        lambda flat: functional.cross_entropy(whole @ flat.view(5, 3), torch.tensor(y)),
+        torch.tensor(weights).ravel(),
+    ).numpy()
+    chosen = np.array([0, 2, 4, 6, 7, 12, 13, 14])
+    found = partial_hessian(point, *np.divmod(chosen, 3), draws=10**9)
+    np.testing.assert_allclose(found, expected[np.ix_(chosen, chosen)], atol=1e-9)
 
 
 def test_an_order_out_of_range_is_refused():

@@ -8,6 +8,7 @@ import numpy as np
 
 from noisebatch.linear.factoring import factoring_cost
 from noisebatch.linear.first_order import variance_reduced
+from noisebatch.linear.losses import SQUARES
 from noisebatch.linear.newton import newton
 from noisebatch.linear.problem import Point, Problem
 
@@ -31,7 +32,10 @@ def automatic(point: Point) -> Iterator[Point]:
 
 
 def _saga_pays(problem: Problem) -> bool:
-    """Whether a Hessian costs more than a pass. Few features, or short rows, make it cheap."""
+    """SAGA spares the first Newton steps. A quadratic has none to spare, L1 keeps them small, and
+    few features or short rows make a whole Hessian cheaper than a pass."""
+    if problem.loss.code == SQUARES or not problem.penalty.smooth:
+        return False
     rows, outputs = problem.rows, problem.outputs
     hessian = outputs * (rows.gram_cost(rows.features) + factoring_cost(rows.features))
     return hessian > SMALL_COST + PASS_COST * rows.product_cost(outputs)

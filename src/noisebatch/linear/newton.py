@@ -20,22 +20,23 @@ def newton(point: Point) -> Iterator[Point]:
     step = SmoothStep(problem) if problem.penalty.smooth else SparseStep(problem)
     # A quadratic's model is exact, so it is worth solving well from the start.
     quadratic = problem.loss.code == SQUARES
-    accuracy = TIGHTEST if quadratic else LOOSEST
+    accuracy, overshot = TIGHTEST if quadratic else LOOSEST, False
     while True:
         problem.evaluations += problem.rows.examples
-        following = _line_search(point, step.direction(point, accuracy))
+        following, length = _line_search(point, step.direction(point, accuracy, overshot))
         if following is None:
             return
         if not quadratic:
+            overshot |= length < 1
             progress = max(1 - following.objective / (point.objective or 1), 0)
             accuracy = min(max(progress**0.25, TIGHTEST), LOOSEST)
         yield (point := following)
 
 
-def _line_search(point: Point, direction: Floats) -> Point | None:
+def _line_search(point: Point, direction: Floats) -> tuple[Point | None, float]:
     problem, penalty = point.problem, point.problem.penalty
     if not direction.any():
-        return None
+        return None, 0
     change = problem.rows.times(direction)
 
     def moved(length: float) -> Point:
@@ -50,5 +51,5 @@ def _line_search(point: Point, direction: Floats) -> Point | None:
         length = math.ldexp(1, -halvings)
         trial = moved(length) if halvings else trial
         if trial.objective <= allowed + SUFFICIENT * length * min(promised, 0):
-            return trial
-    return None
+            return trial, length
+    return None, 0

@@ -10,6 +10,8 @@ from noisebatch.linear.losses import Loss
 from noisebatch.linear.penalty import Penalty, inner
 from noisebatch.linear.rows import Rows
 
+MARGIN_REACH = 10
+
 
 @dataclass
 class Problem:
@@ -52,6 +54,15 @@ class Problem:
         """The same mean over the non-zero entries only: a rare feature is not a small one."""
         present = self.rows.transposed(self.shares[:, None], power=0)[:, 0]
         return self.mean_squares / np.where(present > 0, present, 1)
+
+    @cached_property
+    def damping_per_pull(self) -> Floats:
+        """Saturated probabilities leave a weight with no curvature, and its Newton step unbounded.
+
+        This times the size of its gradient, added to its curvature, keeps the step from moving
+        margins much beyond `MARGIN_REACH`. It vanishes at the optimum.
+        """
+        return np.sqrt(self.typical_squares) / MARGIN_REACH
 
 
 class Point:

@@ -86,6 +86,10 @@ class Rows(ABC):
         """These columns and then the intercept's, as the rows of a float64 matrix."""
 
     @abstractmethod
+    def entries(self, features: Integers) -> int:
+        """How many these columns have in all."""
+
+    @abstractmethod
     def product_cost(self, outputs: int) -> float: ...
 
     @abstractmethod
@@ -138,6 +142,9 @@ class DenseRows(Rows):
         examples = np.tile(np.arange(self.examples, dtype=np.uint32), len(values))
         return Csr(starts, examples, values.ravel())
 
+    def entries(self, features: Integers) -> int:
+        return self.examples * len(features)
+
     def product_cost(self, outputs: int) -> float:
         return self.examples * self.features * (0.2 + 0.04 * outputs)
 
@@ -176,6 +183,9 @@ class SparseRows(Rows):
 
     def columns(self, features: Integers) -> Csr:
         return Csr.of(self._by_column[np.append(features, self.features)])
+
+    def entries(self, features: Integers) -> int:
+        return int(np.diff(self._by_column.indptr)[features].sum())
 
     def product_cost(self, outputs: int) -> float:
         return float(self.matrix.nnz * (0.6 + 0.2 * outputs) + 5 * self.examples)

@@ -7,7 +7,7 @@ as much as a build. So an easy problem never pays for them, and a hard one waste
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats
+from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.conjugate_gradients import Operator, blend, conjugate_gradients
 from noisebatch.linear.factoring import MAX_SIZE, Factor, factoring_cost
 from noisebatch.linear.problem import Point, Problem
@@ -34,25 +34,29 @@ class SmoothStep:
         fits = rows.features <= MAX_SIZE and outputs * rows.features**2 <= MAX_FACTOR_ENTRIES
         self._build_cost = build / product if fits else np.inf
         self._products = 0
+        self._ridge = np.append(np.full(rows.features, problem.penalty.l2), 0)[:, None]
         self._factors: list[Factor] = []
         self._free = slice(None if problem.intercept else -1)
 
-    def direction(self, point: Point, accuracy: float) -> Floats:
+    def direction(self, point: Point, accuracy: float, overshot: bool) -> Floats:
         problem = self.problem
         gradient = point.gradient.copy()
         blend(1.0, gradient[:-1], problem.penalty.l2, point.weights[:-1])
+        ridge = self._ridge
+        if overshot:  # damping costs two passes to set up, so it waits until it is needed
+            ridge = ridge + (problem.damping_per_pull * np.abs(gradient).max(axis=1))[:, None]
         if self._build_cost <= max(CHEAP, self._products):
-            self._factors = [self._factor(column) for column in point.curvatures.T]
+            self._factors = self._factored(point.curvatures, ridge)
             self._products = 0
             if problem.outputs == 1 and self._sampled_share == 1:
                 return -self._solve(gradient)
 
         def product(direction: Floats) -> Floats:
             bent = problem.rows.transposed(point.bend(problem.rows.times(direction)))
-            blend(1.0, bent[:-1], problem.penalty.l2, direction[:-1])
+            _add_scaled_rows(bent, ridge, direction)
             return bent
 
-        solve = self._solve if self._factors else self._diagonal_solver(point)
+        solve = self._solve if self._factors else self._diagonal_solver(point, ridge)
         limit = min(MAX_PRODUCTS, self._build_cost + 1) if not self._factors else MAX_PRODUCTS
         precondition = solve if problem.outputs == 1 else lambda r: _centred(solve(r))
         direction, count = conjugate_gradients(
@@ -62,13 +66,17 @@ class SmoothStep:
         problem.evaluations += count * problem.rows.examples
         return direction
 
-    def _factor(self, curvatures: Floats) -> Factor:
-        rows = self.problem.rows
-        if self._sampled_share < 1 and curvatures.any():
-            curvatures = thinned(curvatures, int(self._sampled_share * rows.examples))
-        hessian = rows.gram(curvatures, np.arange(rows.features))
-        hessian.flat[: -1 : len(hessian) + 1] += self.problem.penalty.l2
-        return Factor(hessian[self._free, self._free])
+    def _factored(self, curvatures: Floats, ridge: Floats) -> list[Factor]:
+        rows, factors, sampled = self.problem.rows, [], self._sampled_share < 1
+        # A sample can miss a rare feature, which would then seem to have no curvature.
+        floors = rows.transposed(curvatures, power=2) / 2 if sampled else self.problem.zeros()
+        for own, floor in zip(curvatures.T, floors.T, strict=True):
+            if sampled and own.any():
+                own = thinned(own, int(self._sampled_share * rows.examples))
+            hessian = rows.gram(own, np.arange(rows.features))
+            np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), floor) + ridge[:, 0])
+            factors.append(Factor(hessian[self._free, self._free]))
+        return factors
 
     def _solve(self, residual: Floats) -> Floats:
         solution = np.zeros(residual.shape)
@@ -76,15 +84,20 @@ class SmoothStep:
             solution[self._free, k] = factor.solve(residual[self._free, k])
         return solution
 
-    def _diagonal_solver(self, point: Point) -> Operator:
+    def _diagonal_solver(self, point: Point, ridge: Floats) -> Operator:
         problem = self.problem
         curvatures = point.curvatures.mean(axis=1, keepdims=True)
-        diagonal = problem.rows.transposed(curvatures, power=2)
-        diagonal *= DIAGONAL_SHARE
-        diagonal[:-1] += problem.penalty.l2
+        diagonal = DIAGONAL_SHARE * problem.rows.transposed(curvatures, power=2) + ridge
         inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
         inverse[-1] *= problem.intercept
         return lambda residual: inverse * residual
+
+
+@kernel
+def _add_scaled_rows(target: Floats, scales: Floats, source: Floats) -> None:
+    for j in range(len(target)):
+        for k in range(target.shape[1]):
+            target[j, k] += scales[j, 0] * source[j, k]
 
 
 def _centred(weights: Floats) -> Floats:

@@ -18,12 +18,10 @@ from noisebatch.linear.quadratic_models import ColumnModel, MatrixModel, Model
 NEWCOMERS = 100  # for each output; or as many as are non-zero already, if that is more
 MAX_TURNS = 30
 MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
+ENTRY_COST = 150  # of a step through the columns, in nanoseconds for each of their entries
 MATRIX_WORTH = 30  # a matrix is built if it costs less than this many products with the data
 SMALL_COST, TURN_COST = 2e6, 100_000  # nanoseconds
 DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
-# Saturated probabilities leave a weight with no curvature. Damping, which vanishes at the optimum,
-# keeps any one weight from moving its margins by more than about this.
-MARGIN_REACH = 10
 
 
 class SparseStep:
@@ -31,7 +29,8 @@ class SparseStep:
         self.problem = problem
         self._draws_per_weight, self._last_size, self._last_pull = DRAWS_PER_WEIGHT, 0, np.inf
 
-    def direction(self, point: Point, accuracy: float) -> Floats:
+    def direction(self, point: Point, accuracy: float, overshot: bool) -> Floats:
+        """It is damped whether or not a step has `overshot`: a sweep could overflow."""
         problem, outputs = self.problem, self.problem.outputs
         chosen = self._working_set(point)
         penalised, direction = len(chosen), problem.zeros()
@@ -44,7 +43,7 @@ class SparseStep:
         damping = np.zeros(len(chosen))
         if problem.loss.code != SQUARES:
             pulls = np.abs(_steepest(problem.penalty, penalised, start, gradient))
-            damping = pulls * np.sqrt(problem.typical_squares[features]) / MARGIN_REACH
+            damping = pulls * problem.damping_per_pull[features]
             # With the working set settled, slow progress comes from too rough a sampled Hessian.
             settled = abs(len(chosen) - self._last_size) <= len(chosen) / 100
             if settled and pulls.max() > SLOW * self._last_pull:
@@ -52,7 +51,7 @@ class SparseStep:
             self._last_size, self._last_pull = len(chosen), pulls.max()
         draws = max(self._draws_per_weight * len(chosen), LEAST_DRAWS)
         model: Model
-        if self._matrix_pays(len(chosen), draws):
+        if self._matrix_pays(features, draws):
             hessian = partial_hessian(point, features, classes, draws)
             model = MatrixModel(hessian, damping, problem.penalty, penalised)
             sweeps = MATRIX_SWEEPS + TURN_COST // (len(chosen) * (len(chosen) + 40))
@@ -83,11 +82,11 @@ class SparseStep:
         chosen[waiting] = True
         return np.flatnonzero(chosen)
 
-    def _matrix_pays(self, size: int, draws: int) -> bool:
-        rows = self.problem.rows
+    def _matrix_pays(self, features: Integers, draws: int) -> bool:
+        rows, size = self.problem.rows, len(features)
         cost = partial_hessian_cost(self.problem, size, draws) + 5 * factoring_cost(size)
-        product = rows.product_cost(1) * (1 if self.problem.outputs == 1 else size / rows.features)
-        return size <= MAX_SIZE and cost <= SMALL_COST + MATRIX_WORTH * 2 * product
+        cheap = cost <= SMALL_COST + MATRIX_WORTH * rows.product_cost(1)
+        return size <= MAX_SIZE and (cheap or cost <= ENTRY_COST * rows.entries(features))
 
 
 def _steepest(penalty: Penalty, penalised: int, x: Floats, gradient: Floats) -> Floats:

@@ -1,0 +1,94 @@
+"""What the linear solvers cost to start, and how their cost grows with the rows."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+
+import numpy as np
+from scipy import sparse
+
+from noisebatch.linear import LogisticRegression
+
+FIRST_FIT = """
+import numpy as np
+from scipy import sparse
+from noisebatch.linear import LogisticRegression
+rows = np.random.default_rng(0).normal(size=(2000, 300)).clip(1) - 1
+labels = rows[:, :{classes}].argmax(axis=1)
+LogisticRegression(solver="{solver}", l1_ratio={l1_ratio}).fit({layout}(rows), labels)
+"""
+STARTS = [("auto", 0, 2), ("auto", 0, 10), ("auto", 1, 10), ("saga", 0, 10), ("katyusha", 0, 10)]
+PASSES = 5
+
+
+def start_up():
+    print("| Solver | l1_ratio | Classes | Rows | First process, s | Later process, s |")
+    print("|---|--:|--:|---|--:|--:|")
+    for solver, l1_ratio, classes in STARTS:
+        for name, layout in [("dense", "np.array"), ("sparse", "sparse.csr_array")]:
+            script = FIRST_FIT.format(
+                solver=solver, l1_ratio=l1_ratio, classes=classes, layout=layout
+            )
+            with tempfile.TemporaryDirectory() as cache:
+                first, later = (_process_seconds(script, cache) for _ in range(2))
+            print(f"| {solver} | {l1_ratio} | {classes} | {name} | {first:.1f} | {later:.1f} |")
+
+
+def _process_seconds(script, cache):
+    began = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True
+    )
+    return time.perf_counter() - began
+
+
+def synthetic(examples, features, entries):
+    """Sparse rows have `entries` non-zeros each. None makes them dense."""
+    random = np.random.default_rng(0)
+    rows = values = random.normal(size=(examples, entries or features))
+    if entries:
+        stride = features // entries
+        columns = random.integers(stride, size=values.shape) + stride * np.arange(entries)
+        parts = (
+            values.ravel(),
+            columns.ravel().astype(np.int32),
+            np.arange(0, values.size + 1, entries, np.int32),
+        )
+        rows = sparse.csr_array(parts, (examples, features))
+    margins = rows @ random.normal(size=features) / np.sqrt(values.shape[1])
+    return rows, (margins > random.logistic(size=examples)).astype(int)
+
+
+def cost(solver, rows, labels):
+    """Seconds for each pass over the data, and the bytes that a fit allocates at its peak."""
+    model = LogisticRegression(solver=solver, max_iter=PASSES, tol=1e-12, random_state=0)
+    ends = [model.fit(rows, labels).history_[-1] for _ in range(3)]
+    tracemalloc.start()
+    model.fit(rows, labels)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(end.seconds / end.grad_evals for end in ends) * len(labels), peak
+
+
+def growth():
+    print(
+        "\n| Rows | Solver | ms per pass, 100,000 rows | 1,000,000 rows | Ratio | MB | MB | Ratio |"
+    )
+    print("|---|---|" + "--:|" * 6)
+    for name, shape in [("50 dense", (50, None)), ("20 of 10,000", (10_000, 20))]:
+        small, large = (synthetic(examples, *shape) for examples in (100_000, 1_000_000))
+        for solver in ("auto", "saga", "katyusha"):
+            (quick, light), (slow, heavy) = cost(solver, *small), cost(solver, *large)
+            times = f"{quick * 1e3:.1f} | {slow * 1e3:.0f} | {slow / quick:.1f}"
+            sizes = f"{light / 1e6:.0f} | {heavy / 1e6:.0f} | {heavy / light:.1f}"
+            print(f"| {name} | {solver} | {times} | {sizes} |", flush=True)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # the fits are cut short on purpose
+    start_up()
+    growth()
