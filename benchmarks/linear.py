@@ -23,7 +23,7 @@ import numpy as np
 from linear_problems import DATA_SETS, load, ours, peers, problems
 
 GAP = 1e-8
-TOLERANCES = [10 ** (-half / 2) for half in range(4, 29)]
+TOLERANCES = [10 ** (-half / 2) for half in range(1, 29)]
 REPEATS, REPEAT_SECONDS = 20, 0.5
 OURS = ("auto", "saga")
 PEERS = ("sklearn saga", "lbfgs", "liblinear", "Cholesky", "coordinate descent", "Cyanure", "skglm")

@@ -70,7 +70,7 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         columns = np.asarray(y.toarray() if sparse.issparse(y) else y, dtype=np.float64)
         columns = columns.reshape(len(columns), -1)
         features, outputs = matrix.shape[1], columns.shape[1]
-        inputs.check_size(features, outputs)
+        inputs.check_size(matrix.shape, outputs)
         weights = inputs.checked_weights(sample_weight, len(columns))
         matrix, columns, shares = fitting.without_weightless(matrix, columns, weights)
         penalty = Penalty.of(

@@ -14,7 +14,7 @@ from noisebatch.errors import InputError
 from noisebatch.linear.compiling import Floats
 
 SMALL = 10**6
-MAX_WEIGHTS = 2**28  # 2 GB for each copy of the weights, and a solver holds about ten
+MAX_ENTRIES = 2**28  # 2 GB for an array of weights or margins, and a solver holds about ten
 
 
 class Rule(NamedTuple):
@@ -102,9 +102,9 @@ def checked_weights(sample_weight: Any, examples: int) -> Floats:
     return weights
 
 
-def check_size(features: int, outputs: int) -> None:
-    if features * outputs > MAX_WEIGHTS:
-        raise InputError(
-            f"{features:,} features and {outputs:,} outputs are over the limit of "
-            f"{MAX_WEIGHTS:,} coefficients; drop the empty features, or hash them into fewer"
-        )
+def check_size(shape: tuple[int, int], outputs: int) -> None:
+    for count, name in zip(shape, ("examples", "features"), strict=True):
+        if count * outputs > MAX_ENTRIES:
+            raise InputError(
+                f"{count:,} {name} times {outputs:,} outputs is over the limit of {MAX_ENTRIES:,}"
+            )

@@ -11,9 +11,9 @@ import math
 import numpy as np
 
 from noisebatch.linear.compiling import Floats, Integers, called, inlined, kernel
-from noisebatch.linear.instructions import LANES, any_positive, load, prefetch, store
+from noisebatch.linear.instructions import LANES, any_positive, load, store
 from noisebatch.linear.penalty import Penalty, prox, threshold
-from noisebatch.linear.sparse_products import Csr
+from noisebatch.linear.sparse_products import AHEAD, Csr, prefetch_row
 from noisebatch.linear.table_steps import Examples, prefetch_sparse, turn_into_corrections
 
 # The steps taken so far; η; 1 / (1 + η l2); and r, for which that is exp(−r l2).
@@ -118,11 +118,10 @@ def _steps(
     for t in range(len(order)):
         i = order[t]
         prefetch_sparse(rows, examples, order, t)
-        if classes is not None:
-            for p in range(starts[i], starts[i + 1]):
-                for k in range(0, size, 8):
-                    prefetch(records, np.intp(columns[p]) * size + k)
+        upcoming = np.intp(starts[order[min(t + 1, len(order) - 1)]]) - np.intp(starts[i])
         for p in range(starts[i], starts[i + 1]):
+            if classes is not None:
+                prefetch_row(records, columns, np.intp(p) + AHEAD)
             _catch_up(records, columns[p], classes, t, penalty)
         for k in range(0, width, LANES):
             margin = load(records, bias * size + HEADER + k, classes)
@@ -134,6 +133,8 @@ def _steps(
         boost, share = examples.boosts[i], renew * examples.shares[i]
         for p in range(starts[i], starts[i + 1]):
             j, value = columns[p], values[p]
+            if classes is not None:
+                prefetch_row(records, columns, np.intp(p) + upcoming)
             step, shrink, records[j, DONE] = records[j, STEP], records[j, SHRINK], t + 1
             for k in range(0, width, LANES):
                 at, change = np.intp(j) * size + HEADER + k, value * load(own, k, classes)

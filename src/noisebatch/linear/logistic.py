@@ -69,7 +69,7 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         matrix, y = inputs.checked_data(self, X, y)
         classes, labels = _classes(y)
         outputs = 1 if len(classes) == 2 else len(classes)
-        inputs.check_size(matrix.shape[1], outputs)
+        inputs.check_size(matrix.shape, outputs)
         weights = inputs.checked_weights(sample_weight, len(y))
         if self.class_weight is not None:
             by_class = compute_class_weight(

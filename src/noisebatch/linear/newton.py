@@ -1,4 +1,4 @@
-"""Inexact proximal Newton steps with a line search: the solver behind `auto`."""
+"""Inexact proximal Newton steps with a line search."""
 
 import math
 from collections.abc import Iterator

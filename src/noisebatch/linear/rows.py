@@ -23,7 +23,7 @@ from noisebatch.linear.sparse_products import Csr
 Result = TypeVar("Result")
 CHUNK = 2**20  # entries of a dense matrix that are scaled at a time
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-WORTH_A_THREAD = 2e6  # nanoseconds
+WORTH_A_THREAD = 5e5  # nanoseconds
 
 
 class Rows(ABC):

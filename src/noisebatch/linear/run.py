@@ -29,8 +29,8 @@ def fit_file(settings: dict[str, Any], folder: RunFolder, overrides: list[str]) 
     data = read_svmlight(
         [path for path in (files["path"], files["test_path"]) if path], files["task"]
     )
-    (examples, features), classes = data.rows[0].shape, len(data.classes or ())
-    check_size(features, classes if classes > 2 else 1)
+    examples, classes = len(data.targets[0]), len(data.classes or ())
+    check_size(data.rows[0].shape, classes if classes > 2 else 1)
     l2, l1 = settings["penalty"]["l2"], settings["penalty"]["l1"]
     settings["penalty"] = {"l2": 1 / examples if l2 is l1 is None else l2 or 0.0, "l1": l1 or 0.0}
     model = _estimator(settings, data)

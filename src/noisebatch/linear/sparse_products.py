@@ -36,9 +36,9 @@ def raised(entry: Any, power: int | None) -> Any:
 
 
 @inlined
-def _prefetch_row(array: Floats, columns: Integers, entry: Any) -> None:
-    ahead: Any = np.intp(entry) + AHEAD
-    row = columns[min(len(columns) - 1, ahead)]
+def prefetch_row(array: Floats, columns: Integers, entry: Any) -> None:
+    """Ask for the row of `array` that this entry's column names."""
+    row = columns[min(len(columns) - 1, entry)]
     for k in range(0, array.shape[1], 8):
         prefetch(array, np.intp(row) * array.shape[1] + k)
 
@@ -76,7 +76,7 @@ def multiply(
             for k in range(classes):
                 margins[i, k] = weights[-1, k]
             for p in range(starts[i], starts[i + 1]):
-                _prefetch_row(weights, columns, p)
+                prefetch_row(weights, columns, np.intp(p) + AHEAD)
                 _add_row(margins, i, raised(values[p], power), weights, columns[p])
 
 
@@ -99,7 +99,7 @@ def multiply_transposed(
             if classes is None:
                 store(sums, columns[p], load(sums, columns[p], None) + value * slope)
             else:
-                _prefetch_row(sums, columns, p)
+                prefetch_row(sums, columns, np.intp(p) + AHEAD)
                 _add_row(sums, columns[p], value, slopes, i)
 
 
