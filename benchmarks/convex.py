@@ -33,9 +33,9 @@ def main(path):
         summary = run(
             "data=svmlight", f"data.path='{Path(path)}'", f"optimizer={name}", *problem.split()
         )
-        gap = summary["train_objective"] - best
+        gap, seconds = summary["train_objective"] - best, summary["train_seconds"]
         print(
-            f"| `{name}` | {gap:.0e} | {summary['grad_evals']:,} | {summary['train_seconds']:.0f} |",
+            f"| `{name}` | {gap:.0e} | {summary['grad_evals']:,} | {seconds:.0f} |",
             flush=True,
         )
 

@@ -20,17 +20,9 @@ from noisebatch.run_folder import RunFolder
 
 KILLS = 20
 SETTINGS = [
-    "model=resnet",
-    "model.widths=[8,16]",
-    "optimizer=svrg",
-    "data.crop=1",
-    "schedule=cosine",
-    "device=cpu",
-    "device.threads=1",
-    "controller=kalman",
-    "controller.C=8",
-    "budget.steps=900",
-    "checkpoint.every_steps=5",
+    *("model=resnet", "model.widths=[8,16]", "optimizer=svrg", "data.crop=1", "schedule=cosine"),
+    *("controller=kalman", "controller.C=8", "device=cpu", "device.threads=1"),
+    *("budget.steps=1200", "checkpoint.every_steps=5"),
 ]
 
 

@@ -29,7 +29,7 @@ from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.models.resnet import ResNet
 from noisebatch.models.transformer import Transformer
-from noisebatch.noise.calibration import LONGEST_INTERVAL
+from noisebatch.noise.calibration import LONGEST_INTERVAL, SPACING
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.objective import Objective
 from noisebatch.spec import DataSpec
@@ -177,7 +177,7 @@ def row(name, size, peers):
     _, ours = fastest([Step(model, measured, chunk) for chunk in chunks], batches[0])
     same_chunks = Step(model, plain, *ours.arguments)
     same_chunks(batches[0])
-    for _ in range(6 * LONGEST_INTERVAL * coupled):  # until calibration has its steady rhythm
+    for _ in range((SPACING + 1) * LONGEST_INTERVAL * coupled):  # to calibration's steady rhythm
         ours(examples(name, 4))
     rounds = (
         LONGEST_INTERVAL * max(1, round(0.25 / seconds)) if coupled else max(10, round(4 / seconds))

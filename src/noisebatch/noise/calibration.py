@@ -17,7 +17,8 @@ from noisebatch.noise.sandbox import Losses, backward, gradient_of, sandbox, wei
 from noisebatch.noise.taps import uncompiled
 
 LONGEST_INTERVAL = 64  # readings; each calibration costs one more forward and backward pass
-MEMORY = 0.85
+SPACING = 10  # the interval is this part of the readings so far
+MEMORY = 0.9
 
 
 class Calibration:
@@ -76,13 +77,14 @@ class Calibration:
         if self._pair is not None:
             measured = (self._pair[1] + variance) / 2
             self._pair = None
-            # A repeated batch gives zero. Each pair counts alike, however large its gradients.
+            # A repeated batch gives zero. The ratio falls fast in the first steps, so a later pair
+            # counts for more, however large its gradients are.
             if 0 < true < math.inf and 0 < measured < math.inf and true > 1e-6 * measured:
-                self._true = MEMORY * self._true + true / measured
-                self._measured = MEMORY * self._measured + 1
+                self._true = MEMORY * self._true + self._readings * true / measured
+                self._measured = MEMORY * self._measured + self._readings
         self._readings += 1
         if kept is not None and math.isfinite(variance):
-            self._next_at = self._readings + min(1 + self._readings // 5, LONGEST_INTERVAL)
+            self._next_at = self._readings + min(1 + self._readings // SPACING, LONGEST_INTERVAL)
             self._first = {
                 "weights": [parameter.detach().clone() for parameter in parameters],
                 "gradients": kept,

@@ -12,7 +12,7 @@ from noisebatch.noise.shares import Shares, Stacked, formed
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19
-MEAN_SAMPLE = 1024  # values of each channel
+MEAN_SAMPLE = 32  # examples
 
 
 @register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -101,8 +101,7 @@ def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 def _input_means(call: LayerCall) -> Tensor:
     """Each input channel's mean over a sample, shaped to broadcast over the weight."""
-    layer, inputs = call.layer, call.inputs
-    inputs = inputs[: max(1, MEAN_SAMPLE * inputs.shape[2] // inputs.shape[1:].numel())]
+    layer, inputs = call.layer, call.inputs[:MEAN_SAMPLE]
     means: Tensor = widen(inputs).mean((0, 1, *range(3, inputs.ndim)))
     if layer.groups == 1:
         return means.view(-1, *[1] * len(layer.kernel_size))
