@@ -1,15 +1,14 @@
 """Train with a noise-controlled batch size: `python -m noisebatch.train controller.C=100`."""
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from noisebatch.config import schema
 from noisebatch.config.check import checked_settings, resumed_settings
-from noisebatch.config.command_line import CONF, job_errors_reported, run_command
+from noisebatch.config.command_line import CONF, hydra_job, run_command
 from noisebatch.launch import node_rank, train_on_ranks
 from noisebatch.run_folder import RunFolder
 
@@ -19,19 +18,14 @@ schema.register()
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
 def main(config: DictConfig) -> float:
     """Returns the final validation loss, for Hydra's sweepers to minimise."""
-    job = HydraConfig.get()
-    try:
-        with job_errors_reported(job):
-            return _run(config, Path(job.runtime.output_dir), list(job.overrides.task))
-    finally:
-        with suppress(OSError):  # Hydra makes the folder first; leave no empty one behind
-            Path(job.runtime.output_dir).rmdir()
+    with hydra_job() as (folder, overrides):
+        return _run(config, folder, overrides)
 
 
-def _run(config: DictConfig, new_folder: Path, overrides: list[str]) -> float:
+def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
     new = config.resume is None
     if new:
-        folder, settings = RunFolder(new_folder), checked_settings(config)
+        settings = checked_settings(config)
     else:
         folder = RunFolder(Path(config.resume).expanduser().absolute())
         settings = resumed_settings(folder.read_config(), config, overrides)

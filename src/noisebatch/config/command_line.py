@@ -4,10 +4,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hydra.conf import HydraConf
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
@@ -15,6 +15,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from noisebatch.config import schema
 from noisebatch.config.check import unknown_key
 from noisebatch.errors import InputError, NoisebatchError, Stopped
+from noisebatch.run_folder import RunFolder
 
 _EXPECTED = (NoisebatchError, HydraException, OmegaConfBaseException, OSError)
 _PACKAGE = Path(__file__).parents[1]
@@ -36,15 +37,23 @@ def run_command(main: Callable[[], object]) -> None:
 
 
 @contextmanager
-def job_errors_reported(job: HydraConf) -> Iterator[None]:
-    """End a single run with one line. In a sweep, say what failed and let the other jobs run."""
+def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
+    """Gives the job's folder and overrides.
+
+    An error ends a single run with one line. In a sweep, it is named, and the other jobs still run.
+    """
+    job = HydraConfig.get()
+    folder = RunFolder(Path(job.runtime.output_dir))
     try:
-        yield
+        yield folder, list(job.overrides.task)
     except _EXPECTED as error:
         if job.mode != RunMode.MULTIRUN:
             _fail(error)
         _print_line(f"job {job.job.num} failed: {_describe(error)}")
         raise
+    finally:
+        with suppress(OSError):  # Hydra makes the folder first; leave no empty one behind
+            folder.path.rmdir()
 
 
 def _fail(error: Exception) -> None:
