@@ -30,12 +30,34 @@ study: $(INSTALLED)
 rates: $(INSTALLED)
 	$(BIN)/python benchmarks/rates.py
 
+# About two hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
+# abalone_scale.bz2. FASHION holds Fashion-MNIST's four IDX archives, as Debian's package does.
+FASHION ?= /usr/share/datasets/fashion-mnist
+BENCH = $(BIN)/python benchmarks
+CIFAR = $(if $(DATA),"$(DATA)")
+
+bench: OUT ?= outputs/$(STAMP)_bench
 bench: $(INSTALLED)
+	@test -d "$(LIBSVM)" || { echo "set LIBSVM to the folder of the LIBSVM data sets"; exit 2; }
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
-	$(BIN)/python benchmarks/throughput.py $(if $(DATA),"$(DATA)")
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/batch_norm.py $(if $(DATA),"$(DATA)")
+	$(MAKE) study rates OUT=$(OUT)/study
+	$(BENCH)/sweep_figure.py
+	$(BENCH)/throughput.py $(CIFAR)
+	$(BENCH)/memory.py
+	$(BENCH)/overhead.py
+	$(BENCH)/batch_norm.py $(CIFAR)
+	$(BENCH)/step_costs.py $(CIFAR)
+	$(BENCH)/interfaces.py
+	$(BENCH)/kills.py
+	$(BENCH)/tracking.py
+	$(BENCH)/controllers.py $(OUT)/controllers --fashion "$(FASHION)" $(if $(DATA),--cifar10 $(CIFAR))
+	cp $(OUT)/controllers/controllers.png docs/figures/
+	$(BENCH)/adam_geometry.py $(OUT)/controllers/mlp/final/fixed_64_0 $(OUT)/controllers/mlp/final/fixed_256_0
+	$(BENCH)/efficient.py $(OUT)/efficient $(CIFAR)
+	$(BENCH)/optimizers.py $(OUT)/optimizers "$(FASHION)"
+	$(BENCH)/convex.py "$(LIBSVM)/a9a.bz2"
+	$(BENCH)/linear.py "$(LIBSVM)" --fashion "$(FASHION)"
+	$(BENCH)/linear_scaling.py
 
 $(INSTALLED): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -80,8 +80,8 @@ class Calibration:
             # A repeated batch gives zero. The ratio falls fast in the first steps, so a later pair
             # counts for more, however large its gradients are.
             if 0 < true < math.inf and 0 < measured < math.inf and true > 1e-6 * measured:
-                self._true = MEMORY * self._true + self._readings * true / measured
-                self._measured = MEMORY * self._measured + self._readings
+                self._true = MEMORY * self._true + self._readings**2 * true / measured
+                self._measured = MEMORY * self._measured + self._readings**2
         self._readings += 1
         if kept is not None and math.isfinite(variance):
             self._next_at = self._readings + min(1 + self._readings // SPACING, LONGEST_INTERVAL)
