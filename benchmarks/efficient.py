@@ -2,7 +2,7 @@
 
     python benchmarks/efficient.py OUT [IMAGE_FOLDER]
 
-The reference CNN on CIFAR-10, three seeds, test accuracy.
+The reference CNN on CIFAR-10, two seeds, test accuracy.
 """
 
 import sys
@@ -27,7 +27,7 @@ def main(out, path=None):
     task = Task("cnn", (*cifar10_settings(path), "evaluation.times=1"), 0)
     print("| Run | Examples | Steps | Test accuracy, % |\n|---|---|---|---|")
     for index, (name, settings) in enumerate(RUNS.items()):
-        folders = (Path(out).absolute() / f"{index}_{seed}" for seed in range(3))
+        folders = (Path(out).absolute() / f"{index}_{seed}" for seed in range(2))
         runs = [task.run(f, *settings.split(), f"seed={seed}") for seed, f in enumerate(folders)]
         steps = sum(run["steps"] for run in runs) / len(runs)
         accuracy = mean_and_spread(runs, "test_accuracy")

@@ -15,7 +15,8 @@ defaults:
 noise:
   micro_batch: 16
   engine: auto
-  every: ${if_in:${controller.name},auto,4,1}
+  # Measure one step in this many. null: 4 for controller=auto, and otherwise 1.
+  every: null
   per_layer: false
 
 # (l2 / 2) |w|^2 + l1 |w|_1 is added to the mean loss. Biases are left out.

@@ -101,3 +101,15 @@ class SignallingLoss(nn.Module):
 def root_mean_square(outputs, targets):
     """Not a mean over examples, so chunks would change its gradient."""
     return (outputs - targets).square().mean().sqrt()
+
+
+def signs(form="index"):
+    """Two classes, by the sign of the first input."""
+    x = torch.randn(400, 4, generator=torch.Generator().manual_seed(0))
+    labels = (x[:, 0] > 0).long()
+    return TensorDataset(x, labels if form == "index" else 0.1 + 0.8 * torch.eye(2)[labels])
+
+
+class Probability(Net):
+    def forward(self, x):
+        return super().forward(x).sigmoid()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -244,6 +244,32 @@ def test_an_overflow_in_a_held_window_skips_the_step():
     )
     fit(module, loader(8, 32), Pinned(), plugins=fp16(1024.0))
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_start_follows_the_loader_and_the_accumulation():
+    class Inspector(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            assert all(parameter.grad is not None for parameter in module.parameters())
+
+    noise = Pinned()
+    for size, callbacks in ((8, []), (32, []), (8, [GradientAccumulationScheduler({1: 4})])):
+        trainer = fit(Classifier(), loader(size), noise, Inspector(), *callbacks, max_epochs=2)
+        expected = 4 * size * trainer.accumulate_grad_batches
+        assert trainer.callback_metrics["batch_size"] == noise.reading.batch_size == expected
+
+
+def test_a_list_of_examples_is_named():
+    with pytest.raises(InputError, match="list of examples"):
+        fit(
+            Classifier(),
+            loader(16, collate_fn=lambda rows: tuple(zip(*rows, strict=True))),
+            NoiseMonitor(),
+        )
+
+
+def test_a_lone_example_can_be_replayed_under_batch_norm():
+    fit(Classifier(nn.BatchNorm1d(8)), loader(49, 98), noise := NoiseMonitor(engine="loop"))
+    assert noise.reading.is_finite
 
 
 class FineTuner(Classifier):

@@ -7,6 +7,7 @@ import noisebatch
 from noisebatch.data import image_folder
 from noisebatch.data.decoding import decode
 from noisebatch.data.splits import Holdout
+from noisebatch.errors import InputError
 
 COLOURS = {"café au lait": (200, 150, 100), "train": (10, 20, 220)}
 
@@ -95,3 +96,10 @@ def test_streamed_images_train_exactly_as_those_in_memory(tmp_path, train):
     pixels = torch.from_numpy(np.stack([decode(file, 8) for file in files])).permute(0, 3, 1, 2)
     torch.testing.assert_close(model(pixels), model(files))
     torch.testing.assert_close(model(pixels / 255), model(files))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_values_of_no_known_range_are_refused(tmp_path, dtype):
+    Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / "scan.tif")
+    with pytest.raises(InputError, match=r"scan\.tif.*no known range"):
+        decode(tmp_path / "scan.tif", 4)

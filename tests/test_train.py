@@ -138,6 +138,27 @@ def test_own_loss_and_metric(train):
     assert "accuracy" not in run.rows[0]
 
 
+SIGNS = "data=custom data._target_=own.signs model=custom model._target_=own.Net budget.steps=40"
+SOFT = "+data.form=soft data.task=classification +model.outputs=2"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "model._target_=own.Probability loss._target_=torch.nn.BCELoss",
+        f"{SOFT} loss._target_=torch.nn.CrossEntropyLoss",
+    ],
+    ids=["one logit", "probability", "soft targets"],
+)
+def test_every_form_of_two_classes_is_scored_alike(train, settings):
+    run = train(f"{SIGNS} {settings}")
+    x, labels = own.signs()[Holdout().deal(torch.zeros(400).long().numpy(), False, False)[2]]
+    predicted = torch.tensor([int(name) for name in noisebatch.load_model(run.folder).predict(x)])
+    assert run.summary["test_accuracy"] == (predicted == labels).double().mean().item() > 0.9
+    assert run.summary["test_loss"] < 0.5, "guessing gives 0.69"
+
+
 def test_an_endless_stream_trains(train):
     run = train(f"{SMALL} data=custom data._target_=own.Endless budget.steps=40 controller.C=16")
     assert run.summary["test_accuracy"] > 0.9
@@ -224,6 +245,9 @@ def test_advice_when_the_batch_sits_at_a_bound(train, settings, advice):
         (f"{PLANE} +model.outputs=3", "target size"),
         ("data=custom data._target_=own.Plane", "model=cnn"),
         (f"{SMALL} data=custom data._target_=own.Endless budget.epochs=1", "budget.epochs"),
+        (f"{SIGNS} loss._target_=torch.nn.CrossEntropyLoss", "BCEWithLogitsLoss"),
+        (f"{SIGNS} {SOFT}", "loss._target_ must be set"),
+        (f"{BLOBS} ++model.outputs=1", "3 classes"),
         ("resume=nowhere", "nowhere"),
         pytest.param(
             "device=cuda",

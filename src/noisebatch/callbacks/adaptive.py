@@ -1,5 +1,6 @@
 """A noise-controlled batch for anyone's LightningModule."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from noisebatch.callbacks.gain import StepGain
-from noisebatch.callbacks.monitor import NoiseMonitor, do_nothing
+from noisebatch.callbacks.monitor import NoiseMonitor, do_nothing, loader_batch_size
 from noisebatch.control.auto import AutoController
 from noisebatch.control.base import Controller
 from noisebatch.control.variance import VarianceController
@@ -17,7 +18,6 @@ from noisebatch.errors import InputError
 from noisebatch.noise.layout import BatchLayout
 
 DEFAULT_GROWTH = 16
-_HOOKS_THAT_NEED_GRADIENTS = ("on_before_optimizer_step", "configure_gradient_clipping")
 
 
 class AdaptiveBatch(NoiseMonitor):
@@ -55,7 +55,9 @@ class AdaptiveBatch(NoiseMonitor):
             rule, smoothing=self.smoothing, micro_batch=micro_batch, coupling=coupling
         )
         self._step_gain = StepGain()
+        self._skipped_hooks = ExitStack()
         self._start = 0  # the user's own batch
+        self._setup: list[int | None] = []  # what it follows from
         self._held: dict[int, Tensor] = {}  # summed gradients, by position in the optimizer
         self._held_windows = self._held_batches = 0
         self._last_of_epoch = self._backpropagated = False
@@ -66,6 +68,11 @@ class AdaptiveBatch(NoiseMonitor):
         assert self.controller is not None
         multiple = round(self.control_state["size"] / self._start)
         return self._start * max(1, min(multiple, self.controller.max_batch // self._start))
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._setup = []  # another fit may bring another loader
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         optimizer = trainer.optimizers[0]
@@ -93,10 +100,11 @@ class AdaptiveBatch(NoiseMonitor):
         self._last_of_epoch = trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches
         self._backpropagated = False
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self.controller is None:
-            plan = self.meter.planner.plan
+        setup = [loader_batch_size(trainer), super()._batches_in_step(trainer)]
+        if setup != self._setup:
+            self._setup, plan = setup, self.meter.planner.plan
             layout = plan.batch if plan else BatchLayout.candidates(batch)[0]
-            self._begin(self._start or layout.count(batch) * super()._batches_in_step(trainer))
+            self._begin(layout.count(batch) * super()._batches_in_step(trainer))
         self._step_gain.factor = self.gain((self._held_windows + 1) * self._start)
 
     def _begin(self, start: int) -> None:
@@ -105,6 +113,8 @@ class AdaptiveBatch(NoiseMonitor):
             raise InputError(
                 f"max_batch ({largest}) is below the batch that you train with ({start})"
             )
+        if start != self._start and self.control_state:
+            self.control_state = self.control_state | {"size": start}
         self._start = start
         self.control_with(replace(self._rule, batch_size=start, min_batch=start, max_batch=largest))
 
@@ -125,7 +135,7 @@ class AdaptiveBatch(NoiseMonitor):
         last = self._last_of_epoch or trainer.global_step + 1 == trainer.max_steps
         if self._held_windows * self._start < self.batch_size and not (last or trainer.should_stop):
             self._hold(parameters)
-            _skip_gradient_hooks(pl_module)
+            self._skip_gradient_hooks(trainer, pl_module)
             return
         if self._held:
             self._release(parameters, trainer.accumulate_grad_batches / self._held_batches)
@@ -136,18 +146,30 @@ class AdaptiveBatch(NoiseMonitor):
         # The scaler has checked only the last window for overflow.
         if scaled and self._held_windows > 1 and not _all_finite(parameters):
             optimizer.zero_grad()
-            _skip_gradient_hooks(pl_module)
+            self._skip_gradient_hooks(trainer, pl_module)
         self.end_step()
         self._discard()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        _restore_gradient_hooks(pl_module)
+        self._skipped_hooks.close()
         super().on_train_batch_end(trainer, pl_module, *args)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        _restore_gradient_hooks(pl_module)
+        self._skipped_hooks.close()
         self._step_gain.detach()
         self._discard()
+
+    def _skip_gradient_hooks(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A step without gradients must not reach the code that inspects or clips them."""
+        others = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
+        hooks = [(each, "on_before_optimizer_step") for each in (*others, pl_module)]
+        for owner, name in [*hooks, (pl_module, "configure_gradient_clipping")]:
+            own = vars(owner)
+            if name in own:
+                self._skipped_hooks.callback(own.__setitem__, name, own[name])
+            else:
+                self._skipped_hooks.callback(own.pop, name)
+            own[name] = do_nothing
 
     def _hold(self, parameters: list[Tensor]) -> None:
         for slot, parameter in enumerate(parameters):
@@ -181,14 +203,14 @@ class AdaptiveBatch(NoiseMonitor):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
-            "start": self._start,
+            "start": (self._start, self._setup),
             "held": (self._held, self._held_windows, self._held_batches),
             "tally": self.meter.open_tally(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._start = state_dict["start"]
+        self._start, self._setup = state_dict["start"]
         self._held, self._held_windows, self._held_batches = state_dict["held"]
         self.meter.reopen_tally(state_dict["tally"])
         if self._start:
@@ -198,14 +220,3 @@ class AdaptiveBatch(NoiseMonitor):
 def _all_finite(parameters: list[Tensor]) -> bool:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     return bool(torch.nn.utils.get_total_norm(gradients).isfinite())
-
-
-def _skip_gradient_hooks(pl_module: LightningModule) -> None:
-    """A step without gradients must not reach the code that inspects or clips them."""
-    vars(pl_module).update(dict.fromkeys(_HOOKS_THAT_NEED_GRADIENTS, do_nothing))
-
-
-def _restore_gradient_hooks(pl_module: LightningModule) -> None:
-    for name in _HOOKS_THAT_NEED_GRADIENTS:
-        if vars(pl_module).get(name) is do_nothing:
-            del vars(pl_module)[name]

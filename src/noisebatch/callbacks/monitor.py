@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from noisebatch.callbacks.base import NoiseCallback
 from noisebatch.errors import InputError
+from noisebatch.noise.layout import tensors_in
 from noisebatch.noise.meter import NoiseMeter
 
 
@@ -80,11 +81,18 @@ class NoiseMonitor(NoiseCallback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.recommendation is not None:
             rank_zero_info(f"noisebatch recommends {self.recommendation}.")
+        elif self.reading is not None and self.reading.batch_size == 1:
+            rank_zero_warn("noisebatch needs steps of two examples or more; accumulate gradients")
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self.meter.abandon_pass()
+        if batch_idx == 0 and _is_list_of_examples(batch, loader_batch_size(trainer)):
+            raise InputError(
+                f"{type(self).__name__} cannot split a batch that is a list of examples; stack or "
+                "pad them into tensors in the loader's collate_fn"
+            )
         groups = trainer.optimizers[0].param_groups
         self.peak_rate = max(self.peak_rate or 0, float(groups[0].get("lr") or 0)) or None
         optimized = [p for group in groups for p in group["params"]]
@@ -169,6 +177,27 @@ class NoiseMonitor(NoiseCallback):
         loss = output["loss"] if isinstance(output, Mapping) else output
         if loss is not None:
             yield loss * self._scale
+
+
+def loader_batch_size(trainer: Trainer) -> int | None:
+    return getattr(trainer.train_dataloader, "batch_size", None)
+
+
+def _is_list_of_examples(batch: Any, size: int | None) -> bool:
+    """Whether a list has the loader's batch size, and the tensors do not."""
+    parts = [
+        batch,
+        *(
+            batch.values()
+            if isinstance(batch, Mapping)
+            else batch
+            if isinstance(batch, list | tuple)
+            else ()
+        ),
+    ]
+    lists = [part for part in parts if isinstance(part, list | tuple) and len(part) == size]
+    tensors = tensors_in(lists)
+    return len(tensors) > 2 and not any(size in tensor.shape[:2] for tensor in tensors)
 
 
 def _population(trainer: Trainer) -> int | None:

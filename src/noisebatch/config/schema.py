@@ -271,7 +271,7 @@ class Transformer(Option):
 class Noise:
     micro_batch: int = positive()
     engine: str = one_of("auto", "one_pass", "loop")
-    every: int = positive()
+    every: int | None = positive()
     per_layer: bool = MISSING
 
 

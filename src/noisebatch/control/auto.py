@@ -48,6 +48,7 @@ class AutoController(Controller):
     step_cost: float | None = None
 
     follows_C = False
+    measure_every = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()

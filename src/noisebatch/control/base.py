@@ -36,6 +36,7 @@ class Controller(ABC):
 
     SIZES: ClassVar[tuple[str, ...]] = ("batch_size", "min_batch", "max_batch")
     adapts: ClassVar[bool] = True
+    measure_every: ClassVar[int] = 1
     follows_C: ClassVar[bool] = True
     halves_small_batches: ClassVar[bool] = True
 

@@ -98,6 +98,8 @@ def _spec(dataset: Any, splits: list[Split], task: str, num_classes: int | None)
     shape = list(sample.inputs.shape[1:]) if isinstance(sample.inputs, Tensor) else None
     if task == "regression" or (task == "auto" and sample.targets.is_floating_point()):
         return DataSpec("tensor", shape, sample.targets[0].numel())
+    if sample.targets.is_floating_point() and sample.targets.ndim == 2:  # one-hot or soft
+        num_classes = num_classes or max(sample.targets.shape[1], 2)
     names = getattr(dataset, "classes", None)
     if names is None or num_classes not in (None, len(names)):
         names = range(num_classes or _count_classes(splits))

@@ -26,6 +26,8 @@ def decode(source: ImageSource, size: int, channels: int = 3) -> Pixels:
 
 
 def _pixels(image: Image.Image, size: int, channels: int) -> Pixels:
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        raise InputError("32-bit values have no known range; convert the image to 8 or 16 bits")
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))

@@ -1,5 +1,6 @@
 """A folder of class folders, with or without `train/`, `val/` and `test/` above them."""
 
+import logging
 import os
 import unicodedata
 import zlib
@@ -18,6 +19,8 @@ from noisebatch.data.streamed import StreamedSplit
 from noisebatch.errors import InputError
 from noisebatch.noise.layout import Groups
 from noisebatch.order import Ids
+
+log = logging.getLogger("noisebatch")
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"),
@@ -39,6 +42,9 @@ def load(holdout: Holdout, path: str, image_size: int, memory_gb: float, workers
             f"classes; found {len(classes)}"
         )
     listings = [_listing(folder, classes) if folder else None for folder in folders]
+    for folder, listing in zip(folders, listings, strict=True):
+        if folder and not listing:
+            log.warning("%s has no class folders of images, so it is left out", folder)
     count = sum(len(listing) for listing in listings if listing)
     fits = count * image_size**2 * 3 <= memory_gb * 1e9
     train, val, test = (

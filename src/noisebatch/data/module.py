@@ -128,7 +128,8 @@ class ResizableData(LightningDataModule):
         """Move a batch to a parameter's device, and give it the types that the model needs."""
         spec = self.splits.spec
         inputs, targets = map_tensors(lambda t: t.to(like.device, non_blocking=True), batch[:2])
-        targets = targets.to(like.dtype) if spec.classes is None else targets.long()
+        soft = targets.is_floating_point() and targets.shape[1:] == (spec.outputs,)
+        targets = targets.to(like.dtype) if spec.classes is None or soft else targets.long()
         return Batch(prepare_inputs(inputs, spec, like.dtype), targets, batch.ids)
 
     def whole(self, split: Split, size: int, like: Tensor) -> Iterator[Batch]:

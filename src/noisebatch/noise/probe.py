@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from noisebatch.noise.layout import BatchLayout, RowLayout, tensors_in
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.norms import widen
-from noisebatch.noise.rules.normalization import uses_batch_statistics
+from noisebatch.noise.rules.normalization import freeze_batch_statistics
 from noisebatch.noise.sandbox import Losses, backward, sandbox
 from noisebatch.noise.taps import SecondOrderError, Tap, TapKey, tapped, uncompiled
 
@@ -76,19 +76,10 @@ class _Recorder:
         return [None] * len(tap.parameters)
 
 
-def _freeze_batch_statistics(model: nn.Module) -> None:
-    for layer in filter(uses_batch_statistics, model.modules()):
-        layer.training = False
-        if layer.running_mean is None:
-            like = next(model.parameters())
-            layer.running_mean = like.new_zeros(layer.num_features)
-            layer.running_var = like.new_ones(layer.num_features)
-
-
 def _record(model: nn.Module, losses: Losses, batch: Any) -> _Recorder:
     recorder = _Recorder()
     with sandbox(model), tapped(model, recorder):
-        _freeze_batch_statistics(model)
+        freeze_batch_statistics(model)
         for loss in losses(batch):
             if mean := WeightedMean.inside(loss):
                 rows = mean.row_fingerprints().cpu().double()

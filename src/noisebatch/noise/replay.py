@@ -10,6 +10,7 @@ from noisebatch.errors import InputError
 from noisebatch.noise.layout import BatchLayout, Groups
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.norms import squared_norm, widen
+from noisebatch.noise.rules.normalization import freeze_batch_statistics
 from noisebatch.noise.sandbox import Losses, backward, sandbox
 from noisebatch.noise.taps import uncompiled
 
@@ -31,6 +32,8 @@ def replay(
     squares, total = sums[0].new_zeros(len(parameters)), sums[0].new_zeros(())
     with sandbox(model), uncompiled():
         for index, examples in enumerate(groups):
+            if examples.stop - examples.start == 1:  # it has no statistics; only such slices follow
+                freeze_batch_statistics(model)
             weight = _backpropagate(losses, layout.take(batch, examples), examples)
             if given_weights is not None:
                 weight = given_weights[index]

@@ -8,6 +8,7 @@ import warnings
 
 import torch
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from PIL import Image
 
 from noisebatch.config.build import Settings
 from noisebatch.errors import InputError
@@ -53,6 +54,8 @@ def _quieten_libraries() -> None:
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module=r"lightning\..*", category=FutureWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    warnings.filterwarnings("ignore", "No (posi|nega)tive samples")  # a metric, on one small batch
 
 
 def keep_freed_memory() -> None:

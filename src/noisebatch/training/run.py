@@ -60,7 +60,9 @@ class Run(Callback):
         noise = settings["noise"]
         meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
         objective = self.learner.objective
-        self.noise = BatchResizer(objective, self.data, controller, meter, noise["every"])
+        self.noise = BatchResizer(
+            objective, self.data, controller, meter, noise["every"] or controller.measure_every
+        )
         self.noise.peak_rate, self.learner.rate.gain = self.learner.rate.lr, self.noise.gain
         self.recorder = Recorder(self.learner, self.noise, folder, settings)
         self.checkpointer = Checkpointer(

@@ -117,7 +117,7 @@ def _advice(recorder: Recorder) -> str | None:
         )
     if at_bottom > MOST_OF_THE_RUN:
         change = "Raise controller.C" if controller.follows_C else "Lower controller.min_batch"
-        change += ", or lower optimizer.lr: a rate too high drives the batch down"
+        change += ". If the loss has stalled, lower optimizer.lr: a high rate does this too"
         if not controller.halves_small_batches and controller.min_batch <= controller.micro_batch:
             change = (
                 "One micro-batch reads no variance, so it cannot leave; use controller=variance"

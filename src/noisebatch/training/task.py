@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torchmetrics import MeanSquaredError, Metric
 
 from noisebatch.config.build import Settings, blaming, build_own, factory
@@ -28,13 +29,21 @@ class Score(Protocol):
 class Accuracy:
     """torchmetrics' own checks its inputs and waits for the GPU, at every step."""
 
-    def __init__(self, ignored: int, ranks: Ranks) -> None:
-        self._ignored, self._ranks = ignored, ranks
+    def __init__(self, criterion: Any, threshold: float, ranks: Ranks) -> None:
+        self._ignored, self._threshold = getattr(criterion, "ignore_index", IGNORED), threshold
+        self._one_of_many = is_softmax_loss(criterion)
+        self._ranks = ranks
         self._right: Tensor | int = 0
         self._counted: Tensor | int = 0
 
     def update(self, outputs: Tensor, targets: Tensor) -> None:
-        predicted = outputs > 0 if outputs.shape == targets.shape else outputs.argmax(1)
+        if outputs.shape != targets.shape:
+            predicted = outputs.argmax(1)
+        elif self._one_of_many:  # one-hot or soft targets
+            predicted, targets = outputs.argmax(1), targets.argmax(1)
+        else:
+            predicted = outputs > self._threshold
+            targets = targets.round() if targets.is_floating_point() else targets
         counted = targets != self._ignored
         self._right = self._right + ((predicted == targets) & counted).sum()
         self._counted = self._counted + counted.sum()
@@ -45,6 +54,39 @@ class Accuracy:
 
     def reset(self) -> None:
         self._right = self._counted = 0
+
+
+def is_softmax_loss(criterion: Any) -> bool:
+    function = getattr(criterion, "func", None)
+    return type(criterion) is nn.CrossEntropyLoss or function is functional.cross_entropy
+
+
+def decision_threshold(settings: Settings) -> float:
+    """Where a single output turns to the second class: it is a logit, unless the loss says not."""
+    on_probabilities = str(settings["loss"]["_target_"]).endswith(
+        (".BCELoss", ".binary_cross_entropy")
+    )
+    return 0.5 if on_probabilities else 0.0
+
+
+class ClassLoss(nn.CrossEntropyLoss):
+    """Cross-entropy, which is binary where the model gives one output for each target."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if input.shape != target.shape:
+            return super().forward(input, target)
+        if target.ndim == 2 and target.shape[1] > 1:
+            raise InputError(
+                "loss._target_ must be set for a row of targets: torch.nn.CrossEntropyLoss if "
+                "they are one-hot, or torch.nn.BCEWithLogitsLoss if they are separate labels"
+            )
+        if self.classes > 2:
+            raise InputError(f"model: it gives one output, and the data has {self.classes} classes")
+        return functional.binary_cross_entropy_with_logits(input, target)
 
 
 class LeastSquares(nn.MSELoss):
@@ -79,6 +121,8 @@ class Task:
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         outputs, targets = align(outputs, targets, self.spec.kind == "text")
         if isinstance(outputs, Tensor) and outputs.shape == targets.shape:
+            if is_softmax_loss(self.criterion) and targets[0].numel() == 1:
+                raise InputError("loss: one output needs torch.nn.BCEWithLogitsLoss, not a softmax")
             targets = targets.to(widen(outputs).dtype)  # binary labels, for one
             outputs = widen(outputs)
         return self.criterion(outputs, targets)
@@ -105,7 +149,7 @@ def build_task(
         return Task(
             spec,
             criterion,
-            Accuracy(getattr(criterion, "ignore_index", IGNORED), ranks),
+            Accuracy(criterion, decision_threshold(settings), ranks),
             "accuracy",
         )
     metric = build_own(node, "metric")
@@ -121,7 +165,7 @@ def _criterion(node: Settings, spec: DataSpec, linear_loss: str | None) -> Any:
             return nn.BCEWithLogitsLoss()
         if linear_loss == "squares":
             return LeastSquares()
-        return nn.MSELoss() if spec.classes is None else nn.CrossEntropyLoss()
+        return nn.MSELoss() if spec.classes is None else ClassLoss(len(spec.classes))
     loss = factory(node, "loss")
     with blaming(f"loss._target_={node['_target_']}"):
         for name in loss.keywords.keys() & {"weight", "pos_weight"}:  # given as lists

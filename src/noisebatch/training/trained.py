@@ -19,6 +19,7 @@ from noisebatch.run_folder import RunFolder, read_json
 from noisebatch.spec import DataSpec
 from noisebatch.training.assembly import build_model
 from noisebatch.training.checkpoints import load_tensors
+from noisebatch.training.task import decision_threshold
 
 
 class TrainedModel(nn.Module):
@@ -33,9 +34,10 @@ class TrainedModel(nn.Module):
         classes: the class names in the order of the outputs, or None for regression.
     """
 
-    def __init__(self, network: nn.Module, spec: DataSpec) -> None:
+    def __init__(self, network: nn.Module, spec: DataSpec, threshold: float) -> None:
         super().__init__()
         self.network, self.spec, self.classes = network, spec, spec.classes
+        self._threshold = threshold
 
     def preprocess(self, inputs: Any) -> Any:
         like = next(self.parameters())
@@ -59,7 +61,7 @@ class TrainedModel(nn.Module):
         if self.classes is None:
             return outputs
         outputs = outputs.unsqueeze(1) if outputs.ndim == 1 else outputs
-        labels = outputs[..., 0] > 0 if outputs.shape[-1] == 1 else outputs.argmax(-1)
+        labels = outputs[..., 0] > self._threshold if outputs.shape[-1] == 1 else outputs.argmax(-1)
         return np.array(self.classes)[labels.long().cpu().numpy()].tolist()
 
     def _rows(self, inputs: Any) -> Any:
@@ -108,4 +110,4 @@ def load_model(run_dir: str | Path) -> TrainedModel:
     weights = load_tensors(folder.weights)
     dtypes = (t.dtype for t in weights.values() if isinstance(t, Tensor) and t.is_floating_point())
     network.to(next(dtypes)).load_state_dict(weights)
-    return TrainedModel(network, spec).eval()
+    return TrainedModel(network, spec, decision_threshold(settings)).eval()

@@ -20,6 +20,15 @@ def uses_batch_statistics(layer: nn.Module) -> bool:
     )
 
 
+def freeze_batch_statistics(model: nn.Module) -> None:
+    for layer in filter(uses_batch_statistics, model.modules()):
+        layer.training = False
+        if layer.running_mean is None:
+            like = next(model.parameters())
+            layer.running_mean = like.new_zeros(layer.num_features)
+            layer.running_var = like.new_ones(layer.num_features)
+
+
 @register(nn.LayerNorm)
 class LayerNormRule(Rule):
     def row_dims(self, layer: Any, output: Tensor) -> int:
