@@ -92,7 +92,8 @@ def time_solver(prepare, tolerances, problem, minimum, cap):
 
 def compile_for(problem):
     """Numba's compiling is left out of every timing, ours and skglm's."""
-    few = replace(problem, rows=problem.rows[:200, :200], y=problem.y[:200])
+    chosen = np.random.default_rng(0).permutation(len(problem.y))[:500]
+    few = replace(problem, rows=problem.rows[chosen][:, :200], y=problem.y[chosen])
     for solver in OURS:
         ours(solver, few, 1e-3)()
     if "skglm" in peers(few):

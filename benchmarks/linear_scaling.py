@@ -14,19 +14,21 @@ from scipy import sparse
 from noisebatch.linear import LogisticRegression
 
 FIRST_FIT = """
+import time
 import numpy as np
 from scipy import sparse
 from noisebatch.linear import LogisticRegression
 rows = np.random.default_rng(0).normal(size=(2000, 300)).clip(1) - 1
 labels = rows[:, :{classes}].argmax(axis=1)
-LogisticRegression(solver="{solver}", l1_ratio={l1_ratio}).fit({layout}(rows), labels)
+model = LogisticRegression(solver="{solver}", l1_ratio={l1_ratio})
+model.fit({layout}(rows), labels, callback=lambda record: print(time.time()))
 """
 STARTS = [("auto", 0, 2), ("auto", 0, 10), ("auto", 1, 10), ("saga", 0, 10), ("katyusha", 0, 10)]
 PASSES = 5
 
 
 def start_up():
-    print("| Solver | l1_ratio | Classes | Rows | First process, s | Later process, s |")
+    print("| Solver | l1_ratio | Classes | Rows | First fit ends, s | Later: iteration 1 ends, s |")
     print("|---|--:|--:|---|--:|--:|")
     for solver, l1_ratio, classes in STARTS:
         for name, layout in [("dense", "np.array"), ("sparse", "sparse.csr_array")]:
@@ -34,16 +36,17 @@ def start_up():
                 solver=solver, l1_ratio=l1_ratio, classes=classes, layout=layout
             )
             with tempfile.TemporaryDirectory() as cache:
-                first, later = (_process_seconds(script, cache) for _ in range(2))
-            print(f"| {solver} | {l1_ratio} | {classes} | {name} | {first:.1f} | {later:.1f} |")
+                first, later = (_iteration_ends(script, cache) for _ in range(2))
+            print(
+                f"| {solver} | {l1_ratio} | {classes} | {name} | {first[-1]:.1f} | {later[1]:.1f} |"
+            )
 
 
-def _process_seconds(script, cache):
-    began = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True
-    )
-    return time.perf_counter() - began
+def _iteration_ends(script, cache):
+    """In seconds from the launch of a new interpreter. The first is the starting point's."""
+    began, settings = time.time(), os.environ | {"NUMBA_CACHE_DIR": cache}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=settings)
+    return [float(line) - began for line in printed.split()]
 
 
 def synthetic(examples, features, entries):
