@@ -2,8 +2,8 @@
 
     python benchmarks/controllers.py OUT [--cifar10 FOLDER] [--fashion FOLDER] [--tasks NAME ...]
 
-Rates and the best cell are chosen on validation data, with seed 0. The figures are means over three
-seeds on test data. Runs that are already in OUT are kept. Every run has one thread, and the seeds
+Rates and the best cell are chosen on validation data, with seed 0. Scores are means over three
+seeds on test data; steps and times are medians. Runs that are already in OUT are kept. Every run has one thread, and the seeds
 take turns, so that all meet the same machine.
 """
 
@@ -107,8 +107,10 @@ def print_table(task, runs, best, advice):
         scores = [
             abs(task.score(summary, "test")) * (1 if task.by_loss else 100) for summary, _ in seeds
         ]
-        steps, seconds = (np.mean([s[key] for s, _ in seeds]) for key in ("steps", "train_seconds"))
-        reach = np.mean([seconds_to(target, folder) for _, folder in seeds])
+        steps, seconds = (
+            np.median([s[key] for s, _ in seeds]) for key in ("steps", "train_seconds")
+        )
+        reach = np.median([seconds_to(target, folder) for _, folder in seeds])
         digits = 3 if task.by_loss else 2
         print(
             f"| {name} | {np.mean(scores):.{digits}f} ± {np.std(scores, ddof=1):.{digits}f} "

@@ -22,7 +22,7 @@ from noisebatch.run_folder import RunFolder, flatten
 
 BY_EXAMPLES = "by_examples/"
 COUNTERS = ("step", "samples", "grad_evals", "seconds")
-COMPARED = ("val_", "train_objective", "gap")
+COMPARED = ("val_", "train_objective")
 
 
 class Journal:
@@ -45,7 +45,7 @@ class Journal:
             self._write_line(columns)
         if not self._events.tell():
             self._write_event(file_version="brain.Event:2")
-            self._declare(settings)
+            self._declare(settings, "/".join(folder.path.parts[-2:]))
 
     def write(self, row: Mapping[str, float]) -> None:
         known = {name: value for name, value in row.items() if not math.isnan(value)}
@@ -66,7 +66,7 @@ class Journal:
         for file in self._files:
             file.close()
 
-    def _declare(self, settings: dict[str, Any]) -> None:
+    def _declare(self, settings: dict[str, Any], name: str) -> None:
         """Fill TensorBoard's HParams tab, which shows each run's last validation figures."""
         values = {
             key.removesuffix(".name"): str(value) if isinstance(value, list) else value
@@ -74,9 +74,11 @@ class Journal:
             if value is not None and not key.endswith("_target_")
         }
         columns = [hp.HParam(key) for key in values]
-        metrics = [hp.Metric(name) for name in self._columns if name.startswith(COMPARED)]
-        self._write_event(summary=hp.hparams_config_pb(columns, metrics))
-        self._write_event(summary=hp.hparams_pb(values))
+        metrics = [hp.Metric(each) for each in self._columns if each.startswith(COMPARED)]
+        # TensorBoard takes its columns from one run, so a run with nothing to compare names none.
+        if "val_loss" in self._columns:
+            self._write_event(summary=hp.hparams_config_pb(columns, metrics))
+        self._write_event(summary=hp.hparams_pb(values, trial_id=name))
 
     def _write_line(self, cells: Sequence[object]) -> None:
         line = io.StringIO()

@@ -86,10 +86,9 @@ class Objective:
 
         loss, weight = self._within_memory(backward_locally, observe)
         if self.ranks.count > 1:
-            own = torch.stack(
-                [torch.where(loss.new_tensor(0) < weight, loss, 0), loss.new_ones(())]
-            )
-            total, weight = self.ranks.sum_gradients(self.parameters, examples, own * weight)
+            weight = torch.as_tensor(weight).to(loss)
+            own = torch.stack([torch.where(weight > 0, loss * weight, 0), weight])
+            total, weight = self.ranks.sum_gradients(self.parameters, examples, own)
             loss = total / weight
             if self.meter is not None:
                 self.meter.pool(examples)

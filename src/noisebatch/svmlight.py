@@ -61,7 +61,7 @@ def read_svmlight(paths: Sequence[str | Path], task: str = "auto") -> SparseData
         whole = bool((values % 1 == 0).all())
         repeated = len(values) <= FEW_CLASSES or counts.min() > 1
         task = "classification" if whole and repeated else "regression"
-        if whole and len(values) > FEW_CLASSES:
+        if whole and (len(values) > FEW_CLASSES or counts.min() == 1):
             log.warning("%s: taking the labels for %s; data.task overrides this", paths[0], task)
     if task == "regression":
         return SparseData(rows, labels, None, first)
@@ -111,7 +111,8 @@ class _File:
 
     def __iter__(self) -> Iterator[bytes]:
         for number, line in enumerate(self._lines, 1):
-            if parts := line.partition("#")[0].split(maxsplit=1):
+            # A comment starts after the label, so that a class may be called C#.
+            if (parts := line.split(maxsplit=1)) and not parts[0].startswith("#"):
                 self._line_numbers.append(number)
                 self.labels.append(label := parts[0])
                 if ":" in label or "," in label:

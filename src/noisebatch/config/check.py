@@ -17,7 +17,7 @@ FREE_ON_RESUME = ("device.chunk_size", "device.threads", "progress_bar")
 
 def checked_settings(config: DictConfig) -> Settings:
     """The config as plain data, with its defaults filled in and its path made absolute."""
-    _check_node(config, "")
+    check_node(config, "")
     settings: Any = OmegaConf.to_container(config, resolve=True)
     if not any(settings["budget"].values()):
         settings["budget"]["steps"] = DEFAULT_STEPS
@@ -39,7 +39,7 @@ def checked_settings(config: DictConfig) -> Settings:
 
 def resumed_settings(stored: Settings, config: DictConfig, overrides: list[str]) -> Settings:
     """A run's own settings, but for the few that say how to compute it."""
-    _check_node(config, "")
+    check_node(config, "")
     settings = OmegaConf.create(stored)
     for override in overrides:
         key = override.partition("=")[0]
@@ -51,7 +51,7 @@ def resumed_settings(stored: Settings, config: DictConfig, overrides: list[str])
     return dict(resumed)
 
 
-def _check_node(node: DictConfig, prefix: str) -> None:
+def check_node(node: DictConfig, prefix: str) -> None:
     kind = OmegaConf.get_type(node)
     if kind is None or not is_dataclass(kind):
         return
@@ -65,7 +65,7 @@ def _check_node(node: DictConfig, prefix: str) -> None:
     for key, field in known.items():
         value = node[key]
         if isinstance(value, DictConfig):
-            _check_node(value, f"{prefix}{key}.")
+            check_node(value, f"{prefix}{key}.")
         elif field.metadata and value is not None:
             items = value if isinstance(value, ListConfig) else [value]
             if not all(map(field.metadata["holds"], items)):

@@ -8,7 +8,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from noisebatch.config.build import Settings
-from noisebatch.config.check import _check_node
+from noisebatch.config.check import check_node
 from noisebatch.config.schema import TASKS, at_least, between, one_of, positive
 from noisebatch.errors import InputError
 
@@ -51,7 +51,7 @@ def register() -> None:
 
 def checked_settings(config: DictConfig) -> Settings:
     """The config as plain data, with its paths made absolute."""
-    _check_node(config, "")
+    check_node(config, "")
     settings: Any = OmegaConf.to_container(config, resolve=True)
     for key in ("path", "test_path"):
         if settings["data"][key] is not None:

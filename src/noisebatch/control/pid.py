@@ -22,7 +22,7 @@ class PIDController(Controller):
     """
 
     kp: float = 0.02
-    ki: float = 0.03
+    ki: float = 0.028
     kd: float = 0.005
 
     def start(self) -> State:

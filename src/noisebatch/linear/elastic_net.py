@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import linear_model
 
+from noisebatch.errors import InputError
 from noisebatch.linear import fitting, inputs
 from noisebatch.linear.losses import Squares
 from noisebatch.linear.penalty import Penalty, inner
@@ -68,6 +69,8 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         inputs.check_parameters(self, **own_rules, **fitting.SHARED_RULES)
         matrix, y = inputs.checked_data(self, X, y, multi_output=True, y_numeric=True)
         columns = np.asarray(y.toarray() if sparse.issparse(y) else y, dtype=np.float64)
+        if not np.isfinite(columns).all():
+            raise InputError("y holds a value that is missing or not finite")
         columns = columns.reshape(len(columns), -1)
         features, outputs = matrix.shape[1], columns.shape[1]
         inputs.check_size(matrix.shape, outputs)

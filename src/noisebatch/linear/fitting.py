@@ -90,7 +90,7 @@ def fit_weights(
     if centre is not None:
         solution.weights[-1] -= centre @ solution.weights[:-1]
     if (last := solution.history[-1]).gap > goal:
-        advice = "Rounding allows no better here, so raise tol"
+        advice = "Rounding allows no better here, so raise tol, or drop a negligible penalty"
         if last.iteration == estimator.max_iter:
             advice = "Raise max_iter or tol" + ("" if solver in SECOND_ORDER else ", or try auto")
         warnings.warn(

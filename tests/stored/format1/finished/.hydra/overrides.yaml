@@ -1,0 +1,15 @@
+- data=custom
+- data._target_=own.Plane
+- model=custom
+- model._target_=own.Net
+- +model.batch_norm=true
+- loss._target_=own.SignallingLoss
+- optimizer=adamw
+- controller=kalman
+- controller.C=16
+- controller.coupling=noise
+- budget.steps=8
+- evaluation.times=2
+- device=cpu
+- device.precision=64
+- progress_bar=false

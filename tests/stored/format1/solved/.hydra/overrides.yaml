@@ -1,0 +1,1 @@
+- data.path=rows.svm
