@@ -3,8 +3,8 @@
     python benchmarks/controllers.py OUT [--cifar10 FOLDER] [--fashion FOLDER] [--tasks NAME ...]
 
 Rates and the best cell are chosen on validation data, with seed 0. Scores are means over three
-seeds on test data; steps and times are medians. Runs that are already in OUT are kept. Every run has one thread, and the seeds
-take turns, so that all meet the same machine.
+seeds on test data; steps and times are medians. Runs that are already in OUT are kept.
+Every run has one thread, and the seeds take turns, so that all meet the same machine.
 """
 
 import argparse

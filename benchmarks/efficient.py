@@ -2,7 +2,7 @@
 
     python benchmarks/efficient.py OUT [IMAGE_FOLDER]
 
-The reference CNN on CIFAR-10, two seeds, test accuracy.
+The reference CNN on CIFAR-10, two seeds, test accuracy. `make study` gives the figure to beat.
 """
 
 import sys
@@ -11,11 +11,9 @@ from pathlib import Path
 from application import cifar10_settings
 from tasks import UNMEASURED, Task, mean_and_spread
 
-STUDY = f"experiment=study controller=fixed controller.batch_size=512 {UNMEASURED}"
 FIXED = f"experiment=efficient controller=fixed {UNMEASURED}"
 CONSTANT = "schedule=constant"
 RUNS = {
-    "The study's fixed 512": f"{STUDY} {CONSTANT}",
     "`experiment=efficient`": "experiment=efficient",
     "Without the controller": FIXED,
     "Without the schedule": f"experiment=efficient {CONSTANT}",

@@ -1,4 +1,4 @@
-"""Run folders that earlier versions wrote. They are never regenerated: a new format adds its own."""
+"""Run folders that earlier versions wrote. Never regenerate them: a new format adds its own."""
 
 import shutil
 from pathlib import Path
