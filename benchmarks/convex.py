@@ -27,11 +27,15 @@ def optimum(path):
 
 def main(path):
     best = optimum(path)
-    problem = f"penalty.l2={L2} model.bias=false budget.steps=10000 device=cpu"
+    problem = f"penalty.l2={L2} model.bias=false device=cpu"
     print("| Optimizer | Gap | Gradient evaluations | Seconds |\n|---|---|---|---|")
-    for name in ("svrg", "saga", "katyusha", "sgd"):
+    for name, steps in {"svrg": 10_000, "saga": 10_000, "katyusha": 5_000, "sgd": 10_000}.items():
         summary = run(
-            "data=svmlight", f"data.path='{Path(path)}'", f"optimizer={name}", *problem.split()
+            "data=svmlight",
+            f"data.path='{Path(path)}'",
+            f"optimizer={name}",
+            f"budget.steps={steps}",
+            *problem.split(),
         )
         gap, seconds = summary["train_objective"] - best, summary["train_seconds"]
         print(

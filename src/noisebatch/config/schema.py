@@ -25,7 +25,7 @@ def positive() -> Any:
 
 
 def at_least(lowest: int) -> Any:
-    return rule(f"finite and at least {lowest}", lambda value: lowest <= value < math.inf)
+    return rule(f"at least {lowest}, and finite", lambda value: lowest <= value < math.inf)
 
 
 def between(lowest: int, highest: int) -> Any:

@@ -80,7 +80,7 @@ def solve(
         idle = 0 if objective < lowest or gap < closest else idle + 1
         lowest, closest = min(lowest, objective), min(closest, gap)
         # Zero weights can be within the gap under a strong penalty, but they rank nothing.
-        started = iteration > 0 or gap == 0 or start[:-1].any()
+        started = iteration or start[:-1].any() or not (gap and point.gradient[:-1].any())
         if (gap <= goal and started) or (solver in SECOND_ORDER and idle > NEWTON_PATIENCE):
             break
     return Solution(point.weights, history)
