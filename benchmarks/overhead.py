@@ -96,6 +96,9 @@ def gns(model):
 
 def opacus(model):
     """Per-example norms in its fastest mode, ghost clipping, without the clipping pass."""
+    for layer in model.modules():
+        if isinstance(layer, nn.ReLU):
+            layer.inplace = False  # its hooks forbid that
     wrapped = GradSampleModuleFastGradientClipping(model, use_ghost_clipping=True)
 
     def backward(x, y):

@@ -16,7 +16,9 @@ from application import cifar10_settings, run
 
 ROUNDS, STEPS = 3, 26
 # A tenth of the data keeps snapshots short, and lets SAGA take its smallest, slowest blocks.
-COMMON = "device=cpu optimizer.lr=0.001 data.val_fraction=0.95 evaluation.times=1"
+COMMON = (
+    "device=cpu optimizer.lr=0.001 data.val_fraction=0.9 data.test_fraction=0 evaluation.times=1"
+)
 CHOICES = (
     "optimizer=sgd",
     "optimizer=svrg",
