@@ -99,6 +99,8 @@ def opacus(model):
     for layer in model.modules():
         if isinstance(layer, nn.ReLU):
             layer.inplace = False  # its hooks forbid that
+        if isinstance(layer, nn.Embedding):  # and cannot read expanded positions
+            layer.register_forward_pre_hook(lambda _, ids: ids[0].contiguous())
     wrapped = GradSampleModuleFastGradientClipping(model, use_ghost_clipping=True)
 
     def backward(x, y):
