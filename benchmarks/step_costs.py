@@ -4,6 +4,7 @@
 
 The reference CNN on CIFAR-10, with noise measured and the batch held still. Snapshots are left
 out, and so is the first use of SAGA's table; probes of the curvature are counted. Runs take turns.
+A small folder, such as CIFAR-10's test images, keeps snapshots short.
 """
 
 import statistics
@@ -14,11 +15,9 @@ from pathlib import Path
 import pandas as pd
 from application import cifar10_settings, run
 
-ROUNDS, STEPS = 3, 26
-# A tenth of the data keeps snapshots short, and lets SAGA take its smallest, slowest blocks.
-COMMON = (
-    "device=cpu optimizer.lr=0.001 data.val_fraction=0.9 data.test_fraction=0 evaluation.times=1"
-)
+BATCHES = (64,)
+ROUNDS, STEPS = 2, 26
+COMMON = "device=cpu optimizer.lr=0.001 data.val_fraction=0 data.test_fraction=0 evaluation.times=1"
 CHOICES = (
     "optimizer=sgd",
     "optimizer=svrg",
@@ -51,7 +50,7 @@ def main(path=None):
         + "|---" * (len(CHOICES) + 1)
         + "|"
     )
-    for batch in (64, 256):
+    for batch in BATCHES:
         rounds = [[step_seconds(path, batch, choice) for choice in CHOICES] for _ in range(ROUNDS)]
         base, *others = map(statistics.median, zip(*rounds, strict=True))
         ratios = " | ".join(f"{seconds / base:.2f}" for seconds in others)
