@@ -1,5 +1,5 @@
 defaults:
-  - /schema/Config@_here_
+  - /hydra/schema/Config@_here_
   - _self_
   - controller: variance
   - optimizer: sgd

@@ -1,5 +1,5 @@
 defaults:
-  - /schema/Solve@_here_
+  - /hydra/schema/Solve@_here_
   - _self_
   - override hydra/job_logging: none
 

@@ -1,4 +1,4 @@
-defaults: [/schema/Auto@_here_, _self_]
+defaults: [/hydra/schema/Auto@_here_, _self_]
 name: auto
 _target_: noisebatch.control.auto.AutoController
 # time: the most progress a second. steps: the fewest steps that keep the accuracy.

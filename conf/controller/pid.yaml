@@ -1,4 +1,4 @@
-defaults: [variance, /schema/PID@_here_, _self_]
+defaults: [variance, /hydra/schema/PID@_here_, _self_]
 name: pid
 _target_: noisebatch.control.pid.PIDController
 kp: 0.02

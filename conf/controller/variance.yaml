@@ -1,4 +1,4 @@
-defaults: [/schema/Controller@_here_, _self_]
+defaults: [/hydra/schema/Controller@_here_, _self_]
 name: variance
 _target_: noisebatch.control.variance.VarianceController
 C: 100

@@ -1,4 +1,4 @@
-defaults: [/schema/Download@_here_, _self_]
+defaults: [/hydra/schema/Download@_here_, _self_]
 name: cifar10
 _target_: noisebatch.data.downloads.cifar10
 path: null

@@ -1,4 +1,4 @@
-defaults: [/schema/Images@_here_, _self_]
+defaults: [/hydra/schema/Images@_here_, _self_]
 name: digits
 _target_: noisebatch.data.digits.load
 val_fraction: 0.1

@@ -1,4 +1,4 @@
-defaults: [/schema/ImageFolder@_here_, _self_]
+defaults: [/hydra/schema/ImageFolder@_here_, _self_]
 name: image_folder
 _target_: noisebatch.data.image_folder.load
 path: ???

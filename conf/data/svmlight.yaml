@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - /schema/Svmlight@data
+  - /hydra/schema/Svmlight@data
   - _self_
   - override /model: linear
 data:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - /schema/Text@data
+  - /hydra/schema/Text@data
   - _self_
   - override /model: transformer
 data:

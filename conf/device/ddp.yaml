@@ -1,4 +1,4 @@
-defaults: [auto, /schema/DDP@_here_, _self_]
+defaults: [auto, /hydra/schema/DDP@_here_, _self_]
 name: ddp
 accelerator: auto
 # Ranks on each machine.

@@ -1,4 +1,4 @@
-defaults: [/schema/CNN@_here_, _self_]
+defaults: [/hydra/schema/CNN@_here_, _self_]
 name: cnn
 _target_: noisebatch.models.cnn.CNN
 widths: [32, 64, 128]

@@ -1,3 +1,3 @@
-defaults: [/schema/Own@_here_, _self_]
+defaults: [/hydra/schema/Own@_here_, _self_]
 name: custom
 _target_: ???

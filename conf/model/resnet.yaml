@@ -1,4 +1,4 @@
-defaults: [/schema/ResNet@_here_, _self_]
+defaults: [/hydra/schema/ResNet@_here_, _self_]
 name: resnet
 _target_: noisebatch.models.resnet.ResNet
 widths: [16, 32, 64]

@@ -1,4 +1,4 @@
-defaults: [/schema/Transformer@_here_, _self_]
+defaults: [/hydra/schema/Transformer@_here_, _self_]
 name: transformer
 _target_: noisebatch.models.transformer.Transformer
 width: 128

@@ -1,4 +1,4 @@
-defaults: [/schema/AdamW@_here_, _self_]
+defaults: [/hydra/schema/AdamW@_here_, _self_]
 name: adamw
 _target_: noisebatch.optim.adamw.AdamW
 lr: 0.001

@@ -1,4 +1,4 @@
-defaults: [/schema/FISTA@_here_, _self_]
+defaults: [/hydra/schema/FISTA@_here_, _self_]
 name: fista
 _target_: noisebatch.optim.FISTA
 lr: ${if_in:${model.name},linear,null,0.05}

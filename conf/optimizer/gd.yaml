@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - /schema/Momentum@optimizer
+  - /hydra/schema/Momentum@optimizer
   - _self_
   - override /controller: fixed
 optimizer:

@@ -1,4 +1,4 @@
-defaults: [/schema/Katyusha@_here_, _self_]
+defaults: [/hydra/schema/Katyusha@_here_, _self_]
 name: katyusha
 _target_: noisebatch.optim.Katyusha
 lr: ${if_in:${model.name},linear,null,0.02}

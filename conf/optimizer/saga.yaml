@@ -1,4 +1,4 @@
-defaults: [/schema/SAGA@_here_, _self_]
+defaults: [/hydra/schema/SAGA@_here_, _self_]
 name: saga
 _target_: noisebatch.optim.SAGA
 lr: ${if_in:${model.name},linear,null,0.02}

@@ -1,4 +1,4 @@
-defaults: [/schema/SAM@_here_, _self_]
+defaults: [/hydra/schema/SAM@_here_, _self_]
 name: sam
 _target_: noisebatch.optim.SAM
 lr: ${if_in:${model.name},linear,null,0.05}

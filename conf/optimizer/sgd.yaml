@@ -1,4 +1,4 @@
-defaults: [/schema/SGD@_here_, _self_]
+defaults: [/hydra/schema/SGD@_here_, _self_]
 name: sgd
 _target_: noisebatch.optim.SGD
 # A linear model takes its rate from the data. The two proven schedules assume no momentum.

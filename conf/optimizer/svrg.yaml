@@ -1,4 +1,4 @@
-defaults: [/schema/SVRG@_here_, _self_]
+defaults: [/hydra/schema/SVRG@_here_, _self_]
 name: svrg
 _target_: noisebatch.optim.SVRG
 lr: ${if_in:${model.name},linear,null,0.02}

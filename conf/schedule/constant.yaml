@@ -1,4 +1,4 @@
-defaults: [/schema/Schedule@_here_, _self_]
+defaults: [/hydra/schema/Schedule@_here_, _self_]
 name: constant
 _target_: noisebatch.training.schedules.Constant
 warmup: 0

@@ -1,4 +1,4 @@
-defaults: [/schema/ConvexSchedule@_here_, _self_]
+defaults: [/hydra/schema/ConvexSchedule@_here_, _self_]
 name: convex
 _target_: noisebatch.training.schedules.Convex
 radius: null

@@ -1,4 +1,4 @@
-defaults: [/schema/DecayingSchedule@_here_, _self_]
+defaults: [/hydra/schema/DecayingSchedule@_here_, _self_]
 name: linear
 _target_: noisebatch.training.schedules.Linear
 warmup: 0.05

@@ -1,4 +1,4 @@
-defaults: [/schema/StronglyConvexSchedule@_here_, _self_]
+defaults: [/hydra/schema/StronglyConvexSchedule@_here_, _self_]
 name: strongly_convex
 _target_: noisebatch.training.schedules.StronglyConvex
 smoothness: null

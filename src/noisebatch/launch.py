@@ -17,6 +17,7 @@ from typing import Any
 from noisebatch.config.build import Settings
 from noisebatch.errors import InputError, NoisebatchError, Stopped
 from noisebatch.run_folder import RunFolder
+from noisebatch.startup import preload
 
 GRACE = 10  # seconds that the other ranks get to end by themselves
 POLL = 0.05
@@ -108,6 +109,7 @@ def _be_a_rank(scratch: Path) -> None:
     device, local = settings["device"], int(os.environ["LOCAL_RANK"])
     outcome: Any
     try:
+        preload("noisebatch.training.run")
         from noisebatch.ranks import Ranks
         from noisebatch.training.run import train
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from noisebatch.errors import InputError
+from noisebatch.startup import preload
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     out = args.out or (args.folders[0] if len(args.folders) == 1 else Path("outputs")) / "report"
 
     # Imported here so that --help does not wait for pandas and Matplotlib.
+    preload("noisebatch.reporting")
     from noisebatch.reporting import compact_table, write_report
 
     try:

@@ -5,6 +5,7 @@ from omegaconf import DictConfig
 
 from noisebatch.config import solve_schema
 from noisebatch.config.command_line import CONF, hydra_job, run_command
+from noisebatch.startup import preload
 
 solve_schema.register()
 
@@ -16,6 +17,7 @@ def main(config: DictConfig) -> float:
         settings = solve_schema.checked_settings(config)
         with folder.claimed(new=True):
             # Numba and scikit-learn take a second to import, so they wait for sound settings.
+            preload("noisebatch.linear.run")
             from noisebatch.linear.run import fit_file
 
             return fit_file(settings, folder, overrides)

@@ -11,6 +11,7 @@ from noisebatch.config.check import checked_settings, resumed_settings
 from noisebatch.config.command_line import CONF, hydra_job, run_command
 from noisebatch.launch import node_rank, train_on_ranks
 from noisebatch.run_folder import RunFolder
+from noisebatch.startup import preload
 
 schema.register()
 
@@ -33,6 +34,7 @@ def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
         if settings["device"]["name"] == "ddp":
             return train_on_ranks(settings, folder, overrides if new else None)
         # Importing torch takes seconds, so it waits until the settings are known to be sound.
+        preload("noisebatch.training.run")
         from noisebatch.training.run import train
 
         return train(settings, folder, overrides if new else None)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, OmegaConf
+
+from noisebatch.config.store import store_schemas
 
 PRECISIONS = (
     *("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true"),
@@ -325,8 +326,6 @@ def _choose(option: str, wanted: str, then: Any, otherwise: Any) -> Any:
 
 
 def register() -> None:
-    """Give the YAML files each class, as `/schema/<its name>`, and `${if_in:x,a b,then,else}`."""
+    """Give the YAML files each class above, and `${if_in:x,a b,then,else}`."""
     OmegaConf.register_new_resolver("if_in", _choose, replace=True)
-    for name, value in globals().items():
-        if isinstance(value, type) and value.__module__ == __name__:
-            ConfigStore.instance().store(group="schema", name=name, node=value)
+    store_schemas(v for v in globals().values() if isinstance(v, type) and v.__module__ == __name__)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from noisebatch.config.build import Settings
 from noisebatch.config.check import check_node
 from noisebatch.config.schema import TASKS, at_least, between, one_of, positive
+from noisebatch.config.store import store_schemas
 from noisebatch.errors import InputError
 
 SOLVERS = ("auto", "newton", "saga", "svrg", "katyusha", "sgd", "gd", "fista")
@@ -46,7 +46,7 @@ class Solve:
 
 
 def register() -> None:
-    ConfigStore.instance().store(group="schema", name="Solve", node=Solve)
+    store_schemas([Solve])
 
 
 def checked_settings(config: DictConfig) -> Settings:
