@@ -1,10 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import noisebatch
-from noisebatch.data import image_folder
+from noisebatch.data import image_folder, pixel_cache
 from noisebatch.data.decoding import decode
 from noisebatch.data.splits import Holdout
 from noisebatch.errors import InputError
@@ -103,3 +105,51 @@ def test_values_of_no_known_range_are_refused(tmp_path, dtype):
     Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / "scan.tif")
     with pytest.raises(InputError, match=r"scan\.tif.*no known range"):
         decode(tmp_path / "scan.tif", 4)
+
+
+@pytest.fixture
+def load_cached(tmp_path, monkeypatch):
+    """Loads as a new process would. Gives the pixels, and how many files were opened."""
+    monkeypatch.setattr(image_folder, "FEW_FILES", 0)
+
+    def run(root, size=8, cache=tmp_path / "cache"):
+        image_folder._decoded.cache_clear()
+        with mock.patch.object(Image, "open", wraps=Image.open) as opened:
+            splits = image_folder.load(Holdout(), str(root), size, 1, 0, str(cache))
+        return splits.train.inputs, opened.call_count
+
+    return run
+
+
+def test_a_folder_is_decoded_again_only_when_it_changes(tmp_path, load_cached):
+    root = fill(tmp_path / "images")
+    (first, opened), (second, reopened) = load_cached(root), load_cached(root)
+    assert (opened, reopened) == (40, 0)
+    assert torch.equal(first, second)
+    assert (tmp_path / "cache/images").stat().st_mode & 0o077 == 0, "the images are private"
+    assert load_cached(root, size=4)[0].shape == (40, 4, 4, 3)
+    Image.new("RGB", (8, 30), (1, 2, 3)).save(root / "café au lait" / "0 é.png")
+    assert load_cached(root)[0][0, 0, 0].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("length", [0, 50, 500])
+def test_a_damaged_cache_is_replaced(tmp_path, load_cached, length):
+    root = fill(tmp_path / "images")
+    pixels, _ = load_cached(root)
+    [entry] = (tmp_path / "cache/images").glob("*.npy")
+    entry.write_bytes(entry.read_bytes()[:length])
+    assert torch.equal(load_cached(root)[0], pixels)
+    assert load_cached(root)[1] == 0
+
+
+def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tmp_path, load_cached, caplog):
+    root = fill(tmp_path / "images")
+    (tmp_path / "file").touch()
+    assert torch.equal(load_cached(root, cache=tmp_path / "file")[0], load(root).train.inputs)
+    assert "were not kept" in caplog.text
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, load_cached, monkeypatch):
+    monkeypatch.setattr(pixel_cache, "MAX_BYTES", 2.5 * 40 * 8 * 8 * 3)
+    a, b, c = (fill(tmp_path / name) for name in "abc")
+    assert [load_cached(root)[1] for root in (a, b, a, c, a, b)] == [40, 40, 0, 40, 0, 40]

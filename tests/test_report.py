@@ -305,3 +305,14 @@ def test_help_needs_no_pandas_and_reports_need_no_torch() -> None:
         "assert 'torch' not in sys.modules\n"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_a_band_is_one_deviation_wide_and_breaks_at_an_infinite_value(tmp_path: Path) -> None:
+    for seed, scales in enumerate([[10, 12, "inf", 14], [12, 14, 13, 16]]):
+        write_run(tmp_path / str(seed), {"seed": seed}, noise_scale=scales)
+    [axes] = draw_figure(load_configurations([tmp_path]), [("noise_scale", "step")]).axes
+    bands, marks = axes.collections
+    first, last = (path.vertices for path in bands.get_paths())
+    assert (set(first[:, 0]), set(last[:, 0])) == ({1, 2}, {4})
+    assert first[1:3, 1] == pytest.approx([13 - 2**0.5, 13 + 2**0.5])
+    assert marks.get_offsets().tolist() == [[3, axes.get_ylim()[1]]]

@@ -39,7 +39,7 @@ def interrupt(train, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR2"])
 @pytest.mark.parametrize(
     "command", [DIGITS, STREAMED, ENDLESS], ids=["digits", "streamed", "endless"]
 )

@@ -24,3 +24,10 @@ def test_they_resume_load_and_report(stored, train, tmp_path):
     assert resumed.column("loss") == pytest.approx(finished.column("loss"), rel=1e-6)
     loaded = noisebatch.load_model(finished.folder).network.state_dict()
     torch.testing.assert_close(loaded, resumed.weights, rtol=1e-6, atol=1e-8)
+
+
+def test_a_solved_run_is_not_taken_for_a_training_run(train, tmp_path):
+    solved = shutil.copytree(FORMATS[0] / "solved", tmp_path / "solved")
+    assert "coefficients.npz" in train(f"resume={solved}", fails=True).stderr
+    with pytest.raises(ValueError, match=r"coefficients\.npz"):
+        noisebatch.load_model(solved)

@@ -1,5 +1,10 @@
 """Errors whose message is all that a user needs; the entry points print them as one line."""
 
+import signal
+
+# Each stops a run between two steps. submitit has Slurm send SIGUSR2 shortly before a time limit.
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
+
 
 class NoisebatchError(Exception):
     """Base class of the errors that noisebatch raises on purpose."""

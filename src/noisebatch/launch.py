@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from noisebatch.config.build import Settings
-from noisebatch.errors import InputError, NoisebatchError, Stopped
+from noisebatch.errors import STOP_SIGNALS, InputError, NoisebatchError, Stopped
 from noisebatch.run_folder import RunFolder
 from noisebatch.startup import preload
 
@@ -86,7 +86,7 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], stack: ExitStack) -> tuple[
         for rank in ranks:
             rank.send_signal(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         stack.callback(signal.signal, number, signal.signal(number, pass_on))
     while True:
         statuses = [rank.poll() for rank in ranks]

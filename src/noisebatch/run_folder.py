@@ -130,9 +130,20 @@ class RunFolder:
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no .hydra/config.yaml")
         try:
-            config: dict[str, Any] = yaml.safe_load(self.config.read_bytes())
+            config: dict[str, Any] = yaml.load(self.config.read_bytes(), yaml.CSafeLoader)
         except yaml.YAMLError as error:
             raise InputError(f"cannot read {self.config}: {error}") from error
+        if not isinstance(config, dict):
+            raise InputError(f"cannot read {self.config}: it holds no settings")
+        return config
+
+    def read_training_config(self) -> dict[str, Any]:
+        config = self.read_config()
+        if "controller" not in config:
+            raise InputError(
+                f"{self.path} is not a run of noisebatch.train. One of noisebatch.solve is not "
+                "resumed or loaded: its model is coefficients.npz"
+            )
         return config
 
     def write_config(self, config: dict[str, Any], overrides: list[str]) -> None:

@@ -185,16 +185,8 @@ def loader_batch_size(trainer: Trainer) -> int | None:
 
 def _is_list_of_examples(batch: Any, size: int | None) -> bool:
     """Whether a list has the loader's batch size, and the tensors do not."""
-    parts = [
-        batch,
-        *(
-            batch.values()
-            if isinstance(batch, Mapping)
-            else batch
-            if isinstance(batch, list | tuple)
-            else ()
-        ),
-    ]
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    parts = [batch, *fields] if isinstance(fields, list | tuple) else []
     lists = [part for part in parts if isinstance(part, list | tuple) and len(part) == size]
     tensors = tensors_in(lists)
     return len(tensors) > 2 and not any(size in tensor.shape[:2] for tensor in tensors)

@@ -29,7 +29,7 @@ def at_least(lowest: int) -> Any:
     return rule(f"at least {lowest}, and finite", lambda value: lowest <= value < math.inf)
 
 
-def between(lowest: int, highest: int) -> Any:
+def between(lowest: float, highest: float) -> Any:
     return rule(f"from {lowest} to {highest}", lambda value: lowest <= value <= highest)
 
 
@@ -209,6 +209,7 @@ class ImageFolder(Images):
     path: str = MISSING
     image_size: int = between(1, 4096)
     memory_gb: float = at_least(0)
+    cache: str | None = MISSING
     workers: int = between(0, 256)
 
 

@@ -8,7 +8,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from noisebatch.config.build import Settings
 from noisebatch.config.check import check_node
-from noisebatch.config.schema import TASKS, at_least, between, one_of, positive
+from noisebatch.config.schema import TASKS, between, one_of, positive
 from noisebatch.config.store import store_schemas
 from noisebatch.errors import InputError
 
@@ -29,8 +29,8 @@ class Model:
 
 @dataclass
 class Penalty:
-    l2: float | None = at_least(0)
-    l1: float | None = at_least(0)
+    l2: float | None = between(0, 1e100)
+    l1: float | None = between(0, 1e100)
 
 
 @dataclass

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
 from noisebatch.data.images import Pixels
 from noisebatch.errors import InputError
+from noisebatch.noise.layout import Groups
 
 ImageSource = str | Path | Image.Image
+CHUNK = 128
 
 
 def decode(source: ImageSource, size: int, channels: int = 3) -> Pixels:
@@ -53,3 +58,30 @@ class ImageFiles:
 
     def __getitem__(self, index: int) -> tuple[Pixels, int]:
         return decode(str(self.paths[index]), self.size), int(self.labels[index])
+
+
+class _Chunks(Dataset[Pixels | InputError]):
+    def __init__(self, files: ImageFiles) -> None:
+        self.files = files
+
+    def __getitem__(self, rows: slice) -> Pixels | InputError:
+        try:
+            return np.stack([self.files[row][0] for row in range(rows.start, rows.stop)])
+        except InputError as error:
+            return error  # raised in a worker, it would come back wrapped in a traceback
+
+
+def decode_all(files: ImageFiles, keep: bool, workers: int) -> Pixels:
+    """Unless they are kept, the images are only checked. With workers, every core takes part."""
+    pixels = np.empty((len(files) if keep else 0, files.size, files.size, 3), np.uint8)
+    chunks = list(Groups(len(files), CHUNK))
+    workers = min(max(workers, torch.get_num_threads()), len(chunks)) if workers else 0
+    loader = DataLoader(_Chunks(files), None, sampler=chunks, num_workers=workers * (workers > 1))
+    with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
+        for rows, chunk in zip(chunks, loader, strict=True):
+            if isinstance(chunk, InputError):
+                raise chunk
+            if keep:
+                pixels[rows] = chunk.numpy()
+            bar.update(len(chunk))
+    return pixels

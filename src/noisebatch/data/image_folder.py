@@ -1,23 +1,24 @@
 """A folder of class folders, with or without `train/`, `val/` and `test/` above them."""
 
+import hashlib
 import logging
 import os
 import unicodedata
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
+import PIL
 
-from noisebatch.data.decoding import ImageFiles
-from noisebatch.data.images import Labelled, Pixels, image_spec, image_splits, statistics_sample
+from noisebatch.data import decoding
+from noisebatch.data.decoding import ImageFiles, decode_all
+from noisebatch.data.images import Labelled, image_spec, image_splits, statistics_sample
+from noisebatch.data.pixel_cache import cached_pixels
 from noisebatch.data.splits import Holdout, Splits
 from noisebatch.data.streamed import StreamedSplit
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import Groups
 from noisebatch.order import Ids
 
 log = logging.getLogger("noisebatch")
@@ -27,12 +28,20 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm"),
 )
 SPLIT_NAMES = (("train", "training"), ("val", "valid", "validation"), ("test", "testing"))
+FEW_FILES, FEW_BYTES = 5000, 50e6  # decoded in under a second, so not worth a cache
 
 # Each file's path, label, length and time of change.
 Listing = tuple[tuple[str, int, int, int], ...]
 
 
-def load(holdout: Holdout, path: str, image_size: int, memory_gb: float, workers: int) -> Splits:
+def load(
+    holdout: Holdout,
+    path: str,
+    image_size: int,
+    memory_gb: float,
+    workers: int,
+    cache: str | None = None,
+) -> Splits:
     folders = _split_folders(Path(path))
     assert folders[0] is not None
     classes = list(_class_files(folders[0]))
@@ -48,7 +57,8 @@ def load(holdout: Holdout, path: str, image_size: int, memory_gb: float, workers
     count = sum(len(listing) for listing in listings if listing)
     fits = count * image_size**2 * 3 <= memory_gb * 1e9
     train, val, test = (
-        _decoded(listing, image_size, fits, workers) if listing else None for listing in listings
+        _decoded(listing, image_size, fits, workers, cache) if listing else None
+        for listing in listings
     )
     assert train is not None
     if fits:
@@ -110,34 +120,16 @@ def _files(listing: Listing, size: int) -> ImageFiles:
     return ImageFiles([row[0] for row in listing], [row[1] for row in listing], size)
 
 
-class _Chunks(Dataset[Pixels | InputError]):
-    def __init__(self, files: ImageFiles) -> None:
-        self.files = files
-
-    def __getitem__(self, rows: slice) -> Pixels | InputError:
-        try:
-            return np.stack([self.files[row][0] for row in range(rows.start, rows.stop)])
-        except InputError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
-
-
 @lru_cache(maxsize=3)  # a sweep's jobs share one decode
-def _decoded(listing: Listing, size: int, keep: bool, workers: int) -> Labelled:
+def _decoded(listing: Listing, size: int, keep: bool, workers: int, cache: str | None) -> Labelled:
     """Decode every image, so that a corrupt one is found before training starts."""
     files = _files(listing, size)
-    pixels = np.empty((len(files) if keep else 0, size, size, 3), np.uint8)
-    chunks = list(Groups(len(files), 256))
-    loader = DataLoader(
-        _Chunks(files), None, sampler=chunks, num_workers=workers if len(chunks) > 1 else 0
-    )
-    with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
-        for rows, chunk in zip(chunks, loader, strict=True):
-            if isinstance(chunk, InputError):
-                raise chunk
-            if keep:
-                pixels[rows] = chunk.numpy()
-            bar.update(len(chunk))
-    return pixels, files.labels
+    decode = partial(decode_all, files, keep, workers)
+    if cache is None or (len(listing) < FEW_FILES and sum(row[2] for row in listing) < FEW_BYTES):
+        return decode(), files.labels
+    source = (listing, size, keep, PIL.__version__, Path(decoding.__file__).read_bytes())
+    key = hashlib.sha256(ascii(source).encode()).hexdigest()
+    return cached_pixels(Path(cache).expanduser() / "images", key, decode), files.labels
 
 
 def _streamed(

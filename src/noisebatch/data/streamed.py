@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from noisebatch.batch import Batch
 from noisebatch.data.memory import DirectReader
 from noisebatch.data.splits import Reader
-from noisebatch.errors import InputError
+from noisebatch.errors import STOP_SIGNALS, InputError
 from noisebatch.noise.layout import Groups, map_tensors, tensors_in
 from noisebatch.noise.sandbox import random_streams_restored
 from noisebatch.order import Ids, Order
@@ -96,8 +96,8 @@ class DealtRegrouper(Regrouper):
 
 def _leave_signals_to_the_parent(_: int) -> None:
     # A terminal or a scheduler signals the whole process group, and the step must still finish.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _unchanged(chunk: Any) -> Any:

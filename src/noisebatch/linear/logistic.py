@@ -125,9 +125,9 @@ def _classes(y: Any) -> tuple[Any, Integers]:
     check_classification_targets(classes if len(classes) == 2 else y)
     if len(classes) < 2:
         raise InputError(f"y must have at least 2 classes, and has only one class: {classes[0]}")
-    return classes, (y == classes[1]).astype(np.intp) if len(
-        classes
-    ) == 2 else classes.searchsorted(y)
+    if len(classes) == 2:
+        return classes, (y == classes[1]).astype(np.intp)
+    return classes, classes.searchsorted(y)
 
 
 def _log_odds(frequencies: Any) -> Floats:

@@ -38,22 +38,20 @@ class NoiseMeter:
         engine: `one_pass` takes shares from the backward pass and replays the loss only for
             parameters that have no rule; `loop` replays it for all; `auto` takes the fastest.
         per_layer: also give each layer's reading.
+
+    Attributes:
         halve: measure a batch that is too small for two micro-batches in halves.
     """
 
     def __init__(
-        self,
-        micro_batch: int = 16,
-        engine: str = "auto",
-        per_layer: bool = False,
-        halve: bool = True,
+        self, micro_batch: int = 16, engine: str = "auto", per_layer: bool = False
     ) -> None:
         if not isinstance(micro_batch, int) or micro_batch < 1:
             raise InputError(f"micro_batch must be a whole number of at least 1, not {micro_batch}")
         if engine not in ENGINES:
             raise InputError(f"engine must be one of {', '.join(ENGINES)}, not {engine!r}")
         self.micro_batch, self.engine = micro_batch, engine
-        self.per_layer, self.halve = per_layer, halve
+        self.per_layer, self.halve = per_layer, True
         self.calibration = Calibration()
         self.replayed: set[str] = set()  # the parameters that one pass could not measure
         self.planner = Planner()
@@ -120,8 +118,10 @@ class NoiseMeter:
 
     def _find_parameters(self, model: nn.Module, among: Collection[Tensor] | None) -> None:
         if not self._parameters:
-            wanted = set(model.parameters() if among is None else among)
-            trained = {n: p for n, p in model.named_parameters() if p.requires_grad and p in wanted}
+            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+            if among is not None:
+                wanted = set(among)
+                trained = {name: p for name, p in trained.items() if p in wanted}
             if not trained:
                 raise InputError("the model has no parameter that requires a gradient")
             self._names, self._parameters = list(trained), list(trained.values())

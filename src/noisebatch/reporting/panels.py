@@ -1,9 +1,12 @@
 """Draw curves on one pair of axes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from noisebatch.reporting.curves import Curve
@@ -40,7 +43,9 @@ def draw_panel(axes: Axes, y: str, x: str, styled: Sequence[tuple[Curve, Style]]
     axes.set_yscale("log" if scale.log else "linear")
     axes.set_ylim(scale.low, scale.high)
     for curve, style in styled:
-        _draw_curve(axes, curve, style, scale)
+        _draw_line(axes, curve, style, scale)
+    _draw_bands(axes, styled, scale)
+    _draw_marks(axes, styled, scale)
     axes.set_xlabel(label_of(x), parse_math=False)
     axes.set_ylabel(label_of(y), parse_math=False)
     _set_ticks(axes, y, x, scale)
@@ -48,10 +53,9 @@ def draw_panel(axes: Axes, y: str, x: str, styled: Sequence[tuple[Curve, Style]]
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_curve(axes: Axes, curve: Curve, style: Style, scale: Scale) -> None:
+def _draw_line(axes: Axes, curve: Curve, style: Style, scale: Scale) -> None:
     on_scale = np.clip(curve.y, scale.low, scale.high)
-    above, below = curve.y > scale.high, curve.y < scale.low
-    off = above | below
+    off = (curve.y > scale.high) | (curve.y < scale.low)
     # The line runs to the edge and stops; running along the edge would look like a value.
     hidden = off & np.append(True, off[:-1]) & np.append(off[1:], True)
     sparse = len(curve.x) <= SPARSE
@@ -65,28 +69,48 @@ def _draw_curve(axes: Axes, curve: Curve, style: Style, scale: Scale) -> None:
         markersize=4,
         markevery=1 if sparse else len(curve.x) // 5,
     )
-    if curve.deviation is not None:
-        low, high = np.clip(
-            [curve.y - curve.deviation, curve.y + curve.deviation], scale.low, scale.high
-        )
-        axes.fill_between(curve.x, low, high, color=style.colour, alpha=0.15, linewidth=0)
 
-    marks = {"^": np.flatnonzero(above), "v": np.flatnonzero(below)}
-    marks = {marker: at[:: 1 + at.size // SPARSE] for marker, at in marks.items() if at.size}
-    if curve.status in END_MARKERS:
-        marks[END_MARKERS[curve.status]] = np.array([-1])
-    for marker, at in marks.items():
-        size, edge = (8, 2) if marker in END_MARKERS.values() else (4, 0)
-        axes.plot(
-            curve.x[at],
-            on_scale[at],
-            marker,
-            color=style.colour,
-            markersize=size,
-            markeredgewidth=edge,
-            clip_on=False,
-            in_layout=False,
-        )
+
+def _draw_bands(axes: Axes, styled: Sequence[tuple[Curve, Style]], scale: Scale) -> None:
+    """As one collection: an artist for each would be most of a large report's time."""
+    outlines, colours = [], []
+    for curve, style in styled:
+        if curve.deviation is None:
+            continue
+        for known in np.ma.clump_unmasked(np.ma.masked_invalid(curve.deviation)):
+            x, y, spread = curve.x[known], curve.y[known], curve.deviation[known]
+            edges = np.append(y - spread, (y + spread)[::-1]).clip(scale.low, scale.high)
+            outlines.append(np.column_stack([np.append(x, x[::-1]), edges]))
+            colours.append(style.colour)
+    bands = PolyCollection(outlines, facecolors=colours, alpha=0.15, linewidths=0)
+    axes.add_collection(bands, autolim=False)
+
+
+def _draw_marks(axes: Axes, styled: Sequence[tuple[Curve, Style]], scale: Scale) -> None:
+    """Values off the scale, and the ends of unfinished runs."""
+    marks: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
+    for curve, style in styled:
+        places = {
+            "^": np.flatnonzero(curve.y > scale.high),
+            "v": np.flatnonzero(curve.y < scale.low),
+        }
+        if curve.status in END_MARKERS:
+            places[END_MARKERS[curve.status]] = np.array([-1])
+        for marker, at in places.items():
+            shown = at[:: 1 + at.size // SPARSE]
+            marks[marker] += [(curve.x[index], curve.y[index], style.colour) for index in shown]
+    for marker, points in marks.items():
+        if points:
+            x, y, colours = zip(*points, strict=True)
+            area, edge = (64, 2) if marker in END_MARKERS.values() else (16, 0)
+            on_scale = np.clip(y, scale.low, scale.high)
+            look: dict[str, Any] = {
+                "linewidths": edge,
+                "clip_on": False,
+                "in_layout": False,
+                "zorder": 3,
+            }
+            axes.scatter(x, on_scale, area, list(colours), marker=marker, **look)
 
 
 def _set_ticks(axes: Axes, y: str, x: str, scale: Scale) -> None:

@@ -54,8 +54,6 @@ def find_runs(roots: Iterable[Path]) -> list[Path]:
 def read_run(path: Path) -> Run:
     folder = RunFolder(path)
     config = folder.read_config()
-    if not isinstance(config, dict):
-        raise InputError(f"cannot read {folder.config}: it holds no settings")
     summary = read_json(folder.summary) if folder.summary.exists() else {}
     status = summary.get("status", "interrupted")
     if status not in STATUSES:

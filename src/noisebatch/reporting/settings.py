@@ -9,7 +9,7 @@ from noisebatch.run_folder import flatten
 Settings = dict[str, str]
 
 # Runs that differ only in these are repeats of one experiment.
-INCIDENTAL = ("seed", "resume", "checkpoint", "evaluation", "progress_bar")
+INCIDENTAL = ("seed", "resume", "checkpoint", "evaluation", "progress_bar", "data.cache")
 
 
 def settings_of(config: dict[str, Any]) -> Settings:
@@ -30,7 +30,7 @@ def settings_of(config: dict[str, Any]) -> Settings:
                 option = content.pop("_target_", option)
             settings[group] = _text(option)
         settings |= {key: _text(value) for key, value in flatten({group: content}).items()}
-    return settings
+    return {key: value for key, value in settings.items() if key not in INCIDENTAL}
 
 
 def _text(value: Any) -> str:

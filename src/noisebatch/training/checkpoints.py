@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from noisebatch.errors import Diverged, InputError
+from noisebatch.errors import STOP_SIGNALS, Diverged, InputError
 from noisebatch.noise.sandbox import random_state, set_random_state
 from noisebatch.run_folder import FORMAT, atomic_write
 from noisebatch.training.recorder import Recorder
@@ -50,7 +50,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class Checkpointer(Callback):
-    """Saves at the start, every so many steps, on SIGINT or SIGTERM, and at the end.
+    """Saves at the start, every so many steps, on a signal to stop, and at the end.
 
     Attributes:
         signal: the one that stopped the run, if any.
@@ -67,8 +67,8 @@ class Checkpointer(Callback):
         if threading.current_thread() is threading.main_thread():
             # These replace Lightning's, which stop mid-step or exit with 0. It restores the
             # original handlers when it is done.
-            signal.signal(signal.SIGINT, self._request_stop)
-            signal.signal(signal.SIGTERM, self._request_stop)
+            for number in STOP_SIGNALS:
+                signal.signal(number, self._request_stop)
         if self._random_state is None:
             self._save(trainer)
         else:

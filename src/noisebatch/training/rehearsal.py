@@ -46,48 +46,51 @@ class Rehearsal(Callback):
             probe.backward(batch)
         self.meter.replayed, self.meter.planner = trial.replayed, trial.planner
 
-        coupled = data.coupled = any(map(uses_batch_statistics, learner.model.modules()))
+        data.coupled = any(map(uses_batch_statistics, learner.model.modules()))
         if min(self.largest_batch, data.population or math.inf) < data.smallest_batch:
+            each = "two examples, for BatchNorm" if data.coupled else "an example"
             raise InputError(
-                f"controller: this run needs a batch of at least {data.smallest_batch}: "
-                + (
-                    "two examples on each device, for BatchNorm"
-                    if coupled
-                    else "one for each device"
-                )
+                f"controller: this run needs a batch of at least {data.smallest_batch}, since each "
+                f"device needs {each}"
             )
-        coupled |= trial.planner.plan is not None and trial.planner.plan.mixes_examples
+        plan = trial.planner.plan
+        coupled = data.coupled or (plan is not None and plan.mixes_examples)
         summed = getattr(learner.task.criterion, "reduction", None) == "sum"
-        free_to_chunk = learner.task.is_plain_mean and not coupled
-        micro_batch = objective.chunk_unit = self.meter.micro_batch
         if summed and (self.chunk_size is not None or data.ranks.count > 1):
             raise InputError(
                 "device.chunk_size and device=ddp need a loss that is a mean, not a sum"
             )
+        free_to_chunk = learner.task.is_plain_mean and not coupled
+        objective.chunk_unit = self.meter.micro_batch
         objective.may_chunk = self.chunk_size is not None or not (coupled or summed)
-        # A checkpoint has restored the chunk that the run had come down to.
+        objective.chunk_size = self._chunk_size(learner, example_bytes, free_to_chunk)
+        # Once a replay is needed, running the micro-batches once each beats running them twice.
+        needs_loop = self.meter.engine == "loop" or (self.meter.engine == "auto" and trial.replayed)
+        objective.chunk_by_micro_batch = bool(free_to_chunk and needs_loop)
+        objective.separable = free_to_chunk and not trial.replayed and self.meter.engine != "loop"
+
+    def _chunk_size(self, learner: Learner, example_bytes: float, free: bool) -> int | None:
+        objective, micro_batch = learner.objective, self.meter.micro_batch
+        restored = objective.chunk_size  # what a resumed run had come down to
         if self.chunk_size is not None:
-            objective.chunk_size = min(self.chunk_size, objective.chunk_size or self.chunk_size)
-        elif not objective.may_chunk:
-            needed = example_bytes * self.largest_batch / data.ranks.count
+            return min(self.chunk_size, restored or self.chunk_size)
+        if not objective.may_chunk:
+            needed = example_bytes * self.largest_batch / objective.ranks.count
             if needed > _memory(learner.device):
                 raise InputError(
                     f"a batch of {self.largest_batch:,} needs {needed / 1e9:.0f} GB at once, "
                     "more than there is. Lower it, or accept that chunks change this model, and "
                     "set device.chunk_size"
                 )
-        elif objective.chunk_size is None:
-            fitting = MEMORY_SHARE * _memory(learner.device) / example_bytes
-            if free_to_chunk and learner.device.type == "cpu":
-                # Every chunk reads the weights again, so it must be large enough to be worth that.
-                weight_bytes = sum(parameter.nbytes for parameter in objective.parameters)
-                enough = max(CPU_CHUNK_BYTES, 8 * weight_bytes) / example_bytes
-                fitting = min(fitting, max(enough, micro_batch))
-            objective.chunk_size = int(fitting // micro_batch * micro_batch or max(fitting, 1))
-        # Once a replay is needed, running the micro-batches once each beats running them twice.
-        needs_loop = self.meter.engine == "loop" or (self.meter.engine == "auto" and trial.replayed)
-        objective.chunk_by_micro_batch = bool(free_to_chunk and needs_loop)
-        objective.separable = free_to_chunk and not trial.replayed and self.meter.engine != "loop"
+        if restored is not None or not objective.may_chunk:
+            return restored
+        fitting = MEMORY_SHARE * _memory(learner.device) / example_bytes
+        if free and learner.device.type == "cpu":
+            # Every chunk reads the weights again, so it must be large enough to be worth that.
+            weight_bytes = sum(parameter.nbytes for parameter in objective.parameters)
+            enough = max(CPU_CHUNK_BYTES, 8 * weight_bytes) / example_bytes
+            fitting = min(fitting, max(enough, micro_batch))
+        return int(fitting // micro_batch * micro_batch or max(fitting, 1))
 
 
 def _activation_bytes(learner: Learner, batch: Batch) -> int:

@@ -100,7 +100,7 @@ def load_model(run_dir: str | Path) -> TrainedModel:
     This imports the class that the run's `model._target_` names, so load only runs that you trust.
     """
     folder = RunFolder(Path(run_dir))
-    settings = folder.read_config()
+    settings = folder.read_training_config()
     if not folder.weights.exists():
         raise InputError(f"{folder.path} has no model.pt, since the run has not finished")
     stored = read_json(folder.data_spec)
