@@ -14,7 +14,7 @@ from noisebatch.models.mlp import MLP
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.objective import Objective
 from noisebatch.spec import DataSpec
-from noisebatch.terms import PLAIN, Term
+from noisebatch.tensors.terms import PLAIN, Term
 
 SPEC = DataSpec("image", [3, 9, 9], 5)
 MODELS = {"cnn": lambda: CNN(SPEC, (8, 16, 16), 32), "mlp": lambda: MLP(SPEC, (64, 32))}

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from noisebatch.noise.layout import map_tensors
+from noisebatch.tensors.nested import map_tensors
 
 
 class Batch(NamedTuple):

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from noisebatch.batch import Batch
-from noisebatch.noise.norms import norm, widen
 from noisebatch.noise.reading import Curvature
-from noisebatch.noise.sandbox import gradient_of, sandbox
 from noisebatch.objective import Objective
-from noisebatch.terms import PLAIN, Term
+from noisebatch.tensors.norms import norm, widen
+from noisebatch.tensors.sandbox import gradient_of, sandbox
+from noisebatch.tensors.terms import PLAIN, Term
 
 SMALLEST_PART = 2
 

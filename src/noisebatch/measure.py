@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from noisebatch.errors import InputError
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
-from noisebatch.noise.sandbox import backward
 from noisebatch.objective import LossFunction
+from noisebatch.tensors.sandbox import backward
 
 # What was learnt about each model: its example axes, and its BatchNorm calibration.
 _METERS: WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], NoiseMeter]] = WeakKeyDictionary()

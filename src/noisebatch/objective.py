@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from noisebatch.batch import Batch
 from noisebatch.chunks import is_out_of_memory, smaller_chunk
-from noisebatch.noise.layout import Groups, map_tensors
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.meter import NoiseMeter
-from noisebatch.noise.norms import widen
 from noisebatch.noise.one_pass import OnePass
 from noisebatch.noise.probe import Planner
-from noisebatch.noise.sandbox import backward, gradient_of, state_restored
 from noisebatch.ranks import ALONE, Ranks
-from noisebatch.terms import PLAIN, Term, each_term
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.nested import map_tensors
+from noisebatch.tensors.norms import widen
+from noisebatch.tensors.sandbox import backward, gradient_of, state_restored
+from noisebatch.tensors.terms import PLAIN, Term, each_term
 
 LossFunction = Callable[[Any, Any], Tensor]
 Observer = Callable[[Any, Any], None]  # sees each chunk's outputs and targets

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from noisebatch.noise.norms import widen
-from noisebatch.noise.sandbox import gradient_of
+from noisebatch.tensors.norms import widen
+from noisebatch.tensors.sandbox import gradient_of
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 
 from noisebatch.callbacks.base import NoiseCallback
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import tensors_in
 from noisebatch.noise.meter import NoiseMeter
+from noisebatch.tensors.nested import tensors_in
 
 
 def do_nothing(*_: Any, **__: Any) -> None:

@@ -11,9 +11,9 @@ from noisebatch.data.memory import MemorySplit
 from noisebatch.data.splits import Holdout, Split, Splits
 from noisebatch.data.streamed import CHUNK, IterableSplit, StreamedSplit
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import tensors_in
 from noisebatch.order import Ids
 from noisebatch.spec import DataSpec
+from noisebatch.tensors.nested import tensors_in
 
 MAX_CLASSES = 1_000_000
 

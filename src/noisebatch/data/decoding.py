@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from noisebatch.data.images import Pixels
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import Groups
+from noisebatch.tensors.groups import Groups
 
 ImageSource = str | Path | Image.Image
 CHUNK = 128

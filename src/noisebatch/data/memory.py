@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from noisebatch.batch import Batch
-from noisebatch.noise.layout import Groups
 from noisebatch.order import Ids, Order
 from noisebatch.ranks import ALONE, Ranks
+from noisebatch.tensors.groups import Groups
 
 
 class MemorySplit:

@@ -12,10 +12,10 @@ from noisebatch.batch import Batch
 from noisebatch.data.images import Augmentation, normalize
 from noisebatch.data.splits import Reader, Split, Splits
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import map_tensors
 from noisebatch.order import Order
 from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
+from noisebatch.tensors.nested import map_tensors
 
 AUGMENTATION_STREAM, PASS_STREAM = 1, 2
 PASS_BATCH = 256

@@ -20,10 +20,11 @@ from noisebatch.batch import Batch
 from noisebatch.data.memory import DirectReader
 from noisebatch.data.splits import Reader
 from noisebatch.errors import STOP_SIGNALS, InputError
-from noisebatch.noise.layout import Groups, map_tensors, tensors_in
-from noisebatch.noise.sandbox import random_streams_restored
 from noisebatch.order import Ids, Order
 from noisebatch.ranks import ALONE, Ranks
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.nested import map_tensors, tensors_in
+from noisebatch.tensors.sandbox import random_streams_restored
 
 CHUNK = 64
 

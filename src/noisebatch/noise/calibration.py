@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from noisebatch.noise.norms import squared_norm, widen
-from noisebatch.noise.sandbox import Losses, backward, gradient_of, sandbox, weights_swapped
 from noisebatch.noise.taps import uncompiled
+from noisebatch.tensors.norms import squared_norm, widen
+from noisebatch.tensors.sandbox import Losses, backward, gradient_of, sandbox, weights_swapped
 
 LONGEST_INTERVAL = 64  # readings; each calibration costs one more forward and backward pass
 SPACING = 10  # the interval is this part of the readings so far

@@ -1,39 +1,13 @@
-"""Where the examples lie: in a batch, in a layer's tensors, and in micro-batches."""
+"""Where the examples lie: in a batch, and in a layer's tensors."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from noisebatch.errors import InputError
-
-
-@dataclass(frozen=True)
-class Groups:
-    """`examples` consecutive examples, cut into micro-batches of `size`. The last may be short."""
-
-    examples: int
-    size: int
-
-    def __len__(self) -> int:
-        return -(-self.examples // self.size)
-
-    def __iter__(self) -> Iterator[slice]:
-        for start in range(0, self.examples, self.size):
-            yield slice(start, min(start + self.size, self.examples))
-
-    @property
-    def sizes(self) -> list[int]:
-        return [rows.stop - rows.start for rows in self]
-
-    def stack(self, rows: Tensor) -> Tensor:
-        """(examples, rows, ...) → (micro-batches, rows, ...), padded with zeros."""
-        if missing := -self.examples % self.size:
-            rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
-        return rows.reshape(len(self), -1, *rows.shape[2:])
+from noisebatch.tensors.nested import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -66,22 +40,6 @@ class RowLayout:
         else:
             tensor = tensor.unflatten(self.axis, (examples, -1)).movedim(self.axis, 0)
         return tensor.reshape(examples, -1, *features)
-
-
-def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
-    """Apply a function to each tensor in nested tuples, lists, mappings and dataclasses."""
-    return apply_to_collection(batch, Tensor, function, allow_frozen=True)
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, batch)
-    return found
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisebatch.noise.norms import widen
+from noisebatch.tensors.norms import widen
 
 _MEAN_REDUCTION = 1
 

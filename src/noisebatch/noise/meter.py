@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from noisebatch.errors import InputError
 from noisebatch.noise.calibration import Calibration
-from noisebatch.noise.layout import Groups
-from noisebatch.noise.norms import norm, row_norms, stack_or_zeros
 from noisebatch.noise.one_pass import OnePass
 from noisebatch.noise.probe import Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.rules.normalization import uses_batch_statistics
-from noisebatch.noise.sandbox import Losses
 from noisebatch.noise.tally import Tally, reading_from_sums
 from noisebatch.noise.watch import WatchedPass, group_weights
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.norms import norm, row_norms, stack_or_zeros
+from noisebatch.tensors.sandbox import Losses
 
 log = logging.getLogger("noisebatch")
 

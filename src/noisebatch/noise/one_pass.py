@@ -7,12 +7,13 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from noisebatch.noise.layout import Groups, RowLayout
-from noisebatch.noise.norms import squared_norm
+from noisebatch.noise.layout import RowLayout
 from noisebatch.noise.probe import Plan
 from noisebatch.noise.rules import LayerCall
 from noisebatch.noise.shares import Shares, Stacked, norms_of_sum
 from noisebatch.noise.taps import Tap, tapped
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.norms import squared_norm
 
 _ANY_ROWS = RowLayout(0, "outer")
 

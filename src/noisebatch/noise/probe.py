@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from noisebatch.noise.layout import BatchLayout, RowLayout, tensors_in
+from noisebatch.noise.layout import BatchLayout, RowLayout
 from noisebatch.noise.loss_weights import WeightedMean
-from noisebatch.noise.norms import widen
 from noisebatch.noise.rules.normalization import freeze_batch_statistics
-from noisebatch.noise.sandbox import Losses, backward, sandbox
 from noisebatch.noise.taps import SecondOrderError, Tap, TapKey, tapped, uncompiled
+from noisebatch.tensors.nested import tensors_in
+from noisebatch.tensors.norms import widen
+from noisebatch.tensors.sandbox import Losses, backward, sandbox
 
 LOSS = "<loss>"
 TOLERANCE = 1e-4

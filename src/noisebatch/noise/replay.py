@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import BatchLayout, Groups
+from noisebatch.noise.layout import BatchLayout
 from noisebatch.noise.loss_weights import WeightedMean
-from noisebatch.noise.norms import squared_norm, widen
 from noisebatch.noise.rules.normalization import freeze_batch_statistics
-from noisebatch.noise.sandbox import Losses, backward, sandbox
 from noisebatch.noise.taps import uncompiled
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.norms import squared_norm, widen
+from noisebatch.tensors.sandbox import Losses, backward, sandbox
 
 
 def replay(

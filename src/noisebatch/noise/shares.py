@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from noisebatch.noise.norms import flatten_rows, row_norms, widen
+from noisebatch.tensors.norms import flatten_rows, row_norms, widen
 
 # Shares are formed this many numbers at a time, so memory never holds micro-batches × parameters.
 BLOCK_ELEMENTS = 1 << 21

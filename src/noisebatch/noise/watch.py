@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import Groups
 from noisebatch.noise.loss_weights import WeightedMean
-from noisebatch.noise.norms import stack_or_zeros, widen
 from noisebatch.noise.one_pass import OnePass
 from noisebatch.noise.probe import LOSS, Plan
 from noisebatch.noise.replay import replay
-from noisebatch.noise.sandbox import Losses
 from noisebatch.noise.tally import Tally
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.norms import stack_or_zeros, widen
+from noisebatch.tensors.sandbox import Losses
 
 
 def group_weights(example_weights: Tensor, groups: Groups) -> Tensor:

@@ -15,7 +15,7 @@ from noisebatch.optim import penalty
 from noisebatch.optim.penalty import Group
 from noisebatch.optim.source import Closure, Source
 from noisebatch.step_sizes import Smoothness
-from noisebatch.terms import ByParameter
+from noisebatch.tensors.terms import ByParameter
 
 
 @dataclass(frozen=True)

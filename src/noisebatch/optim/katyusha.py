@@ -11,7 +11,7 @@ from noisebatch.optim.penalty import Group, prox_
 from noisebatch.optim.snapshot import SnapshotMethod
 from noisebatch.optim.source import Source
 from noisebatch.step_sizes import Smoothness, katyusha_constants
-from noisebatch.terms import ByParameter
+from noisebatch.tensors.terms import ByParameter
 
 TAU_2 = 0.5
 

@@ -6,11 +6,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from noisebatch.errors import InputError
-from noisebatch.noise.norms import norm
-from noisebatch.noise.sandbox import gradient_of
 from noisebatch.optim.sgd import SGD
 from noisebatch.optim.source import Source
-from noisebatch.terms import Term
+from noisebatch.tensors.norms import norm
+from noisebatch.tensors.sandbox import gradient_of
+from noisebatch.tensors.terms import Term
 
 
 class SAM(SGD):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from noisebatch.errors import InputError
-from noisebatch.noise.sandbox import gradient_of
 from noisebatch.optim.base import ProximalMethod
 from noisebatch.optim.source import Closure, Source
-from noisebatch.terms import Term
+from noisebatch.tensors.sandbox import gradient_of
+from noisebatch.tensors.terms import Term
 
 
 class SnapshotMethod(ProximalMethod):

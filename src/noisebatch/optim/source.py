@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from noisebatch.errors import InputError
-from noisebatch.noise.sandbox import buffers_restored, gradient_of
-from noisebatch.terms import PLAIN, ByParameter, Term, add_to_gradients, each_term
+from noisebatch.tensors.sandbox import buffers_restored, gradient_of
+from noisebatch.tensors.terms import PLAIN, ByParameter, Term, add_to_gradients, each_term
 
 Closure = Callable[[], Any]  # computes a loss, backpropagates it and returns it
 

@@ -13,8 +13,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from noisebatch.errors import STOP_SIGNALS, Diverged, InputError
-from noisebatch.noise.sandbox import random_state, set_random_state
 from noisebatch.run_folder import FORMAT, atomic_write
+from noisebatch.tensors.sandbox import random_state, set_random_state
 from noisebatch.training.recorder import Recorder
 
 BLOW_UP = 1000  # a loss this many times the first is on its way to NaN, and not worth keeping

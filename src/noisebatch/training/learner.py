@@ -17,9 +17,9 @@ from noisebatch.data.module import ResizableData
 from noisebatch.data.splits import Split
 from noisebatch.errors import Diverged
 from noisebatch.models.linear import Linear
-from noisebatch.noise.sandbox import random_streams_restored, weights_swapped
 from noisebatch.objective import Objective
 from noisebatch.optim.base import FirstHalf
+from noisebatch.tensors.sandbox import random_streams_restored, weights_swapped
 from noisebatch.training.budget import Spent
 from noisebatch.training.rate import Rate
 from noisebatch.training.step_source import StepSource

@@ -12,11 +12,11 @@ from torch import Tensor
 from noisebatch.batch import Batch
 from noisebatch.config.build import blaming
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import map_tensors
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.rules.normalization import uses_batch_statistics
-from noisebatch.noise.sandbox import sandbox
 from noisebatch.objective import Objective
+from noisebatch.tensors.nested import map_tensors
+from noisebatch.tensors.sandbox import sandbox
 from noisebatch.training.learner import Learner
 
 TRIAL_EXAMPLES = 8

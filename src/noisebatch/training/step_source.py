@@ -9,10 +9,10 @@ from torch import Tensor
 
 from noisebatch.batch import Batch
 from noisebatch.data.module import ResizableData
-from noisebatch.noise.sandbox import state_restored, weights_swapped
 from noisebatch.objective import Objective, Observer
 from noisebatch.optim.source import BlockGradients, Source
-from noisebatch.terms import PLAIN, ByParameter, Term
+from noisebatch.tensors.sandbox import state_restored, weights_swapped
+from noisebatch.tensors.terms import PLAIN, ByParameter, Term
 
 
 class StepSource(Source):

@@ -13,9 +13,9 @@ from torchmetrics import MeanSquaredError, Metric
 
 from noisebatch.config.build import Settings, blaming, build_own, factory
 from noisebatch.errors import InputError
-from noisebatch.noise.norms import widen
 from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
+from noisebatch.tensors.norms import widen
 
 IGNORED = -100  # torch's default `ignore_index`
 

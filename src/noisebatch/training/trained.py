@@ -13,10 +13,10 @@ from noisebatch.data.decoding import ImageSource, decode
 from noisebatch.data.module import prepare_inputs
 from noisebatch.data.sparse import as_inputs
 from noisebatch.errors import InputError
-from noisebatch.noise.layout import map_tensors
-from noisebatch.noise.sandbox import random_streams_restored
 from noisebatch.run_folder import RunFolder, read_json
 from noisebatch.spec import DataSpec
+from noisebatch.tensors.nested import map_tensors
+from noisebatch.tensors.sandbox import random_streams_restored
 from noisebatch.training.assembly import build_model
 from noisebatch.training.checkpoints import load_tensors
 from noisebatch.training.task import decision_threshold

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from noisebatch.noise.layout import Groups
-from noisebatch.noise.norms import widen
 from noisebatch.noise.shares import Shares, Stacked
+from noisebatch.tensors.groups import Groups
+from noisebatch.tensors.norms import widen
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from noisebatch.noise.norms import widen
 from noisebatch.noise.rules.base import LayerCall, Rule, register
 from noisebatch.noise.shares import Shares, Stacked, formed
+from noisebatch.tensors.norms import widen
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from noisebatch.noise.norms import row_norms, widen
 from noisebatch.noise.rules.base import LayerCall, Rule, register
 from noisebatch.noise.shares import Shares, formed
+from noisebatch.tensors.norms import row_norms, widen
 
 
 @register(nn.Embedding)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from noisebatch.noise.norms import widen
 from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
 from noisebatch.noise.shares import Shares, Stacked
+from noisebatch.tensors.norms import widen
 
 SMALL_MICRO_BATCH = 1 << 14  # below this many numbers, a call costs more than its arithmetic
 

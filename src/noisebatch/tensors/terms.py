@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from noisebatch.noise.sandbox import random_state, set_random_state, weights_swapped
+from noisebatch.tensors.sandbox import random_state, set_random_state, weights_swapped
 
 ByParameter = Mapping[Tensor, Tensor]
 

@@ -1,0 +1,1 @@
+"""Tools for tensors and modules that the other parts share."""
