@@ -15,8 +15,8 @@ from pathlib import Path
 import pandas as pd
 from application import cifar10_settings, run
 
-BATCHES = (64,)
-ROUNDS, STEPS = 2, 26
+BATCHES = (64, 256)
+ROUNDS, STEPS = 3, 26
 COMMON = "device=cpu optimizer.lr=0.001 data.val_fraction=0 data.test_fraction=0 evaluation.times=1"
 CHOICES = (
     "optimizer=sgd",
@@ -43,13 +43,8 @@ def step_seconds(path, batch, choice):
 
 
 def main(path=None):
-    print(
-        "| Batch | SGD, ms | "
-        + " | ".join(CHOICES[1:])
-        + " |\n"
-        + "|---" * (len(CHOICES) + 1)
-        + "|"
-    )
+    print(f"| Batch | SGD, ms | {' | '.join(CHOICES[1:])} |")
+    print("|---" * (len(CHOICES) + 1) + "|")
     for batch in BATCHES:
         rounds = [[step_seconds(path, batch, choice) for choice in CHOICES] for _ in range(ROUNDS)]
         base, *others = map(statistics.median, zip(*rounds, strict=True))

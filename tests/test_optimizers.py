@@ -15,6 +15,7 @@ from torch import nn
 
 from noisebatch.errors import InputError
 from noisebatch.optim import FISTA, GD, SAGA, SAM, SGD, SVRG, Katyusha
+from noisebatch.optim.adamw import AdamW
 
 START = np.linspace(-1, 1, 5)
 ROUNDS = np.random.default_rng(0).integers(24, size=(4, 7, 3))
@@ -206,3 +207,16 @@ def test_saga_sizes_its_blocks_and_refuses_a_table_that_does_not_fit():
 def test_misuse_is_named(misuse, message):
     with pytest.raises(InputError, match=message):
         misuse([torch.zeros(2, requires_grad=True)])
+
+
+@pytest.mark.parametrize("gradient_layout", [torch.channels_last, torch.contiguous_format])
+def test_adamw_takes_torch_s_plain_steps_in_any_layout(gradient_layout):
+    start = torch.randn(5, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    ours, theirs = (start.clone().requires_grad_() for _ in range(2))
+    optimizers = AdamW([ours], 0.1), torch.optim.AdamW([theirs], 0.1, foreach=False)
+    for _ in range(5):
+        ours.grad = theirs.grad = torch.randn(5, 4, 3, 3).contiguous(memory_format=gradient_layout)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    assert optimizers[0].state_dict()["param_groups"][0]["fused"] is None

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from noisebatch.optim.base import FirstHalf
 from noisebatch.optim.penalty import subgradient
-from noisebatch.optim.source import Source
+from noisebatch.optim.source import Closure, Source
 
 
 class AdamW(FirstHalf, torch.optim.AdamW):
@@ -15,3 +16,23 @@ class AdamW(FirstHalf, torch.optim.AdamW):
         if gradients := {p: subgradient(p, group) for p, group in self._penalized()}:
             source.add(gradients)
         return loss
+
+    def step(self, closure: Closure | None = None) -> Any:
+        """On the CPU, torch's fused kernel is three times as fast as its default.
+
+        It is chosen for each step, since a fused optimizer would take over the loss scale, and a
+        checkpoint may be resumed on another device.
+        """
+        for group in self.param_groups:
+            group["fused"] = all(map(_can_fuse, group["params"])) or None
+        try:
+            return super().step(closure)
+        finally:
+            for group in self.param_groups:
+                group["fused"] = None
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    """The kernel pairs numbers by their place in memory."""
+    same_layout = parameter.grad is None or parameter.grad.stride() == parameter.stride()
+    return parameter.is_cpu and parameter.is_floating_point() and same_layout
