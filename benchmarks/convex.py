@@ -28,7 +28,7 @@ def optimum(path):
 def main(path):
     best = optimum(path)
     problem = f"penalty.l2={L2} model.bias=false device=cpu"
-    print("| Optimizer | Gap | Gradient evaluations | Seconds |\n|---|---|---|---|")
+    print("| Optimizer | Steps | Gap | Gradient evaluations | Seconds |\n|---|---|---|---|---|")
     for name, steps in {"svrg": 10_000, "saga": 10_000, "katyusha": 5_000, "sgd": 10_000}.items():
         summary = run(
             "data=svmlight",
@@ -39,7 +39,7 @@ def main(path):
         )
         gap, seconds = summary["train_objective"] - best, summary["train_seconds"]
         print(
-            f"| `{name}` | {gap:.0e} | {summary['grad_evals']:,} | {seconds:.0f} |",
+            f"| `{name}` | {steps:,} | {gap:.0e} | {summary['grad_evals']:,} | {seconds:.0f} |",
             flush=True,
         )
 

@@ -16,7 +16,9 @@ import numpy as np
 import pandas as pd
 import torch
 from lightning import LightningModule, Trainer
+from linear_scaling import synthetic
 from PIL import Image
+from sklearn.datasets import dump_svmlight_file
 from torch import nn
 
 import noisebatch
@@ -24,11 +26,23 @@ import noisebatch
 TRAIN = "noisebatch.train progress_bar=false"
 
 
-def command(work, words):
+def seconds_of(work, words):
     start = time.perf_counter()
     process = subprocess.run([sys.executable, "-m", *words.split()], cwd=work, capture_output=True)
-    assert process.returncode in (0, 2 * ("C=-1" in words)), process.stderr.decode()
+    assert process.returncode == 2 * ("C=-1" in words), process.stderr.decode()
     return time.perf_counter() - start
+
+
+def svmlight_file(path, examples):
+    rows, labels = synthetic(examples, 2000, 20)
+    dump_svmlight_file(rows, labels, str(path))
+    return path.name
+
+
+def text_file(path, megabytes):
+    letters = np.random.default_rng(0).integers(32, 127, int(megabytes * 1e6), np.uint8)
+    path.write_bytes(letters.tobytes())
+    return path.name
 
 
 def image_folder(root, count):
@@ -64,25 +78,34 @@ def copies(run, root, count, steps):
 
 
 def commands(work):
-    images = (
-        f"{TRAIN} budget.steps=1 data.val_fraction=0.001 data.test_fraction=0 data=image_folder"
-    )
+    one_step, sweep = f"{TRAIN} budget.steps=1", f"{TRAIN} -m budget.steps=100 controller.C=16"
+    opening = f"{one_step} data.val_fraction=0.001 data.test_fraction=0"
+    (work / "bare.py").write_text("import lightning")
     yield "`--help`", "noisebatch.train --help"
     yield "A config error", "noisebatch.train controller.C=-1"
-    yield "Start-up and one step", f"{TRAIN} budget.steps=1"
-    yield "The default run", f"{TRAIN} hydra.run.dir=default"
-    yield "Resuming it, with no step left", "noisebatch.train resume=default"
-    yield "Start-up and one step on two ranks", f"{TRAIN} budget.steps=1 device=ddp"
-    sweep = f"{TRAIN} budget.steps=100 seed=range(10) controller.C=16 -m"
-    yield "A sweep of ten runs of 100 steps", sweep
-    yield "The same under joblib", sweep.replace("-m", "hydra/launcher=joblib -m")
+    yield "`import lightning` alone, for comparison", "bare"
+    yield "Start-up and one step", one_step
+    yield "The same on two ranks", f"{one_step} device=ddp"
+    for steps in (300, 3000):
+        yield f"A run of {steps:,} steps", f"{TRAIN} budget.steps={steps} hydra.run.dir=run{steps}"
+        yield "Resuming it, with no step left", f"noisebatch.train resume=run{steps}"
+    for count in (3, 30):
+        yield f"A sweep of {count} runs of 100 steps", f"{sweep} seed=range({count})"
+        yield "The same under joblib", f"{sweep} seed=range({count}) hydra/launcher=joblib"
     for count in (2_000, 500_000):
-        yield (
-            f"Opening {count:,} images",
-            f"{images} data.path={image_folder(work / f'images{count}', count)}",
-        )
+        folder = image_folder(work / f"images{count}", count)
+        images = f"{opening} data=image_folder data.path={folder} data.cache=cache"
+        yield f"Opening {count:,} images", images
+    yield "The same again", images
+    for megabytes in (0.1, 100):
+        path = text_file(work / "text", megabytes)
+        yield f"Opening {megabytes} MB of text", f"{opening} data=text data.path={path}"
+    seconds_of(work, f"noisebatch.solve data.path={svmlight_file(work / 'rows', 3000)}")  # compiles
+    for count in (3_000, 300_000):
+        path = svmlight_file(work / "rows", count)
+        yield f"`solve` on {count:,} sparse rows", f"noisebatch.solve data.path={path}"
     for count, steps in ((1, 300), (1, 100_000), (300, 300)):
-        runs = copies(work / "default", work / f"runs{count}_{steps}", count, steps)
+        runs = copies(work / "run300", work / f"runs{count}_{steps}", count, steps)
         yield f"The report of {count} × {steps:,} steps", f"noisebatch.report {runs}"
 
 
@@ -101,10 +124,8 @@ class Module(LightningModule):
 
 
 def step_milliseconds(width, batches, way):
-    module, quiet = (
-        Module(width),
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"),
-    )
+    module = Module(width)
+    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     start = time.perf_counter()
     if way in ("backward", "measure_noise"):
         optimizer = module.configure_optimizers()
@@ -128,17 +149,14 @@ def main():
     print("| Command | Seconds |\n|---|---|")
     with tempfile.TemporaryDirectory() as work:
         for name, words in commands(Path(work)):
-            print(f"| {name} | {command(work, words):.1f} |", flush=True)
+            print(f"| {name} | {seconds_of(Path(work), words):.1f} |", flush=True)
     ways = ("backward", "measure_noise", "Trainer", "NoiseMonitor", "AdaptiveBatch")
     print("\n| Width, batch | " + " | ".join(ways) + " |\n" + "|---" * 6 + "|")
     for width, size, count in ((100, 48, 400), (10_000, 480, 30)):
         batches = [(torch.randn(size, 200), torch.randint(20, (size,))) for _ in range(count)]
-        rounds = [[step_milliseconds(width, batches, way) for way in ways] for _ in range(2)]
-        print(
-            f"| {width:,}, {size} | "
-            + " | ".join(f"{ms:.1f}" for ms in np.min(rounds, axis=0))
-            + " |"
-        )
+        rounds = [[step_milliseconds(width, batches, way) for way in ways] for _ in range(4)]
+        cells = " | ".join(f"{ms:.1f}" for ms in np.min(rounds, axis=0))
+        print(f"| {width:,}, {size} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,10 @@ class Outcome:
             assert self.summary[key] == other.summary[key]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="cross the groups in full")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")

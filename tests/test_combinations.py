@@ -1,4 +1,4 @@
-"""The shipped groups against each other: every pair of choices meets in some run."""
+"""The shipped groups against each other: every pair or, with `--all-combinations`, everything."""
 
 import itertools
 
@@ -70,7 +70,13 @@ def data_settings(tmp_path_factory):
     }
 
 
-def check(train, data_settings, run):
+def pytest_generate_tests(metafunc):
+    everything = metafunc.config.getoption("all_combinations")
+    runs = itertools.product(*GROUPS.values()) if everything else covering()
+    metafunc.parametrize("run", list(runs), ids=" ".join)
+
+
+def test_a_combination_trains_or_is_refused_with_the_reason(train, data_settings, run):
     model, data = run[2:]
     choices = " ".join(f"{group}={name}" for group, name in zip(GROUPS, run, strict=True))
     command = (
@@ -82,8 +88,3 @@ def check(train, data_settings, run):
     else:
         assert outcome.status == 2
         assert f"model={model}" in outcome.stderr or "optimizer=gd" in outcome.stderr
-
-
-@pytest.mark.parametrize("run", list(covering()), ids=" ".join)
-def test_a_combination_trains_or_is_refused_with_the_reason(train, data_settings, run):
-    check(train, data_settings, run)

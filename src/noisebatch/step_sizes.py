@@ -64,6 +64,12 @@ def strongly_convex_sgd_rate(smoothness: float, convexity: float, step: int) -> 
     return min(1 / (2 * smoothness), 2 / (convexity * (step + 1)))
 
 
+def nesterov(t: float) -> tuple[float, float]:
+    """The momentum, and the next t, of the sequence that starts at t = 1."""
+    following = (1 + math.sqrt(1 + 4 * t * t)) / 2
+    return (t - 1) / following, following
+
+
 def katyusha_constants(
     smoothness: float, convexity: float, steps: float, round_number: int
 ) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """The user's own Dataset or IterableDataset of (input, target) pairs."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,20 +30,16 @@ def load(
     stream_holdout: int = 512,
     workers: int = 0,
 ) -> Splits:
-    given = [None if dataset is None else _whole(dataset, workers) for dataset in (val, test)]
+    val, test = (None if dataset is None else _whole(dataset, workers) for dataset in (val, test))
     if isinstance(train, IterableDataset):
-        fractions = (holdout.val_fraction, holdout.test_fraction)
-        sizes = [
-            stream_holdout * (g is None and f > 0) for g, f in zip(given, fractions, strict=True)
-        ]
-        training, *held = _hold_out_of_stream(train, sizes, workers)
+        wanted = ((val, holdout.val_fraction), (test, holdout.test_fraction))
+        sizes = [stream_holdout * (given is None and fraction > 0) for given, fraction in wanted]
+        training, held_val, held_test = _hold_out_of_stream(train, sizes, workers)
+        splits = (training, val or held_val, test or held_test)
     else:
-        ids = holdout.deal(np.zeros(_length(train), np.int64), val is not None, test is not None)
-        training, *held = (_part(train, part, workers) if len(part) else None for part in ids)
-    assert training is not None
-    val_split, test_split = (own or ours for own, ours in zip(given, held, strict=True))
-    splits = [split for split in (training, val_split, test_split) if split]
-    return Splits(training, val_split, test_split, _spec(train, splits, task, num_classes))
+        part = partial(_part, train, workers=workers)
+        splits = holdout.divide(np.zeros(_length(train), np.int64), part, val, test)
+    return Splits(_spec(train, [split for split in splits if split], task, num_classes), *splits)
 
 
 def _length(dataset: Any) -> int:
@@ -69,11 +66,13 @@ def _whole(dataset: Any, workers: int) -> Split:
     return _part(dataset, np.arange(len(dataset)), workers)
 
 
-def _hold_out_of_stream(dataset: Any, sizes: list[int], workers: int) -> list[Split | None]:
+def _hold_out_of_stream(
+    dataset: Any, sizes: list[int], workers: int
+) -> tuple[Split, Split | None, Split | None]:
     """The stream's first examples become the validation and test data."""
     stream = IterableSplit(dataset, sum(sizes), workers)
     if not stream.held_out:
-        return [stream, None, None]
+        return stream, None, None
     first, again = (stream.leading(stream.held_out + 1) for _ in range(2))
     if first.size <= stream.held_out:
         raise InputError(
@@ -88,7 +87,8 @@ def _hold_out_of_stream(dataset: Any, sizes: list[int], workers: int) -> list[Sp
         )
     examples = [first.rows(torch.tensor(row))[:2] for row in range(stream.held_out)]
     parts = np.split(np.arange(stream.held_out), [sizes[0]])
-    return [stream, *(StreamedSplit(examples, part, 0) if len(part) else None for part in parts)]
+    val, test = (StreamedSplit(examples, part, 0) if len(part) else None for part in parts)
+    return stream, val, test
 
 
 def _spec(dataset: Any, splits: list[Split], task: str, num_classes: int | None) -> DataSpec:

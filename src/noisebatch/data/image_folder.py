@@ -139,13 +139,10 @@ def _streamed(
         checksum = zlib.crc32(np.array([row[1:3] for row in listing]).tobytes())
         return StreamedSplit(_files(listing, size), members, workers, f", checksum {checksum:08x}")
 
-    train, *given = listings
+    train, *others = listings
     assert train is not None
     files = _files(train, size)
-    train_ids, *held = holdout.deal(files.labels, bool(given[0]), bool(given[1]))
-    val, test = (
-        split(own, np.arange(len(own))) if own else split(train, ids) if len(ids) else None
-        for own, ids in zip(given, held, strict=True)
-    )
-    spec = image_spec(np.stack([files[row][0] for row in statistics_sample(train_ids)]), classes)
-    return Splits(split(train, train_ids), val, test, spec)
+    given = (split(own, np.arange(len(own))) if own else None for own in others)
+    training, *held = holdout.divide(files.labels, partial(split, train), *given)
+    sample = np.stack([files[row][0] for row in statistics_sample(training.members)])
+    return Splits(image_spec(sample, classes), training, *held)

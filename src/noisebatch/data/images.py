@@ -1,6 +1,7 @@
 """Images: kept as uint8, then augmented and normalised a batch at a time."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -40,16 +41,13 @@ def image_splits(
 ) -> Splits:
     """Splits in memory. Validation and test data that is not given is held out from `train`."""
 
-    def split(source: Labelled, members: Ids | None) -> MemorySplit:
+    def split(source: Labelled, members: Ids | None = None) -> MemorySplit:
         return MemorySplit(torch.from_numpy(source[0]), torch.from_numpy(source[1]), members)
 
-    train_ids, *held = hold.deal(train[1], val is not None, test is not None)
-    val_split, test_split = (
-        split(given, None) if given else split(train, ids) if len(ids) else None
-        for given, ids in zip((val, test), held, strict=True)
-    )
-    spec = image_spec(train[0][statistics_sample(train_ids)], classes)
-    return Splits(split(train, train_ids), val_split, test_split, spec)
+    given = (split(source) if source else None for source in (val, test))
+    training, *held = hold.divide(train[1], partial(split, train), *given)
+    spec = image_spec(train[0][statistics_sample(training.members.numpy())], classes)
+    return Splits(spec, training, *held)
 
 
 @dataclass(frozen=True)

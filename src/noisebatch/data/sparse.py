@@ -1,5 +1,6 @@
 """svmlight files: kept sparse, and laid out as tensors a batch at a time."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,13 +50,9 @@ def load(
         return SparseSplit(data.rows[file], torch.from_numpy(data.targets[file]), members)
 
     labels = data.targets[0] if data.classes else np.zeros(len(data.targets[0]), np.int64)
-    train_ids, *held = holdout.deal(labels, val_path is not None, test_path is not None)
-    val, test = (
-        split(file) if own is not None else split(0, ids) if len(ids) else None
-        for own, file, ids in zip(paths[1:], (1, -1), held, strict=True)
-    )
+    val, test = (None if own is None else split(i) for own, i in ((val_path, 1), (test_path, -1)))
     width, outputs = data.rows[0].shape[1], len(data.classes) if data.classes else 1
     spec = DataSpec(
         "tensor" if width <= WIDEST_DENSE_BATCH else "sparse", [width], outputs, data.classes
     )
-    return Splits(split(0, train_ids), val, test, spec)
+    return Splits(spec, *holdout.divide(labels, partial(split, 0), val, test))

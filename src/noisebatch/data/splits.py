@@ -1,8 +1,8 @@
 """Training, validation and test data, and how examples are dealt among them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -36,12 +36,15 @@ class Split(Protocol):
         """Changes when the data does, as far as that can be told cheaply."""
 
 
+S = TypeVar("S", bound=Split)
+
+
 @dataclass(frozen=True)
 class Splits:
+    spec: DataSpec
     train: Split
     val: Split | None
     test: Split | None
-    spec: DataSpec
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,14 @@ class Holdout:
     val_fraction: float = 0.1
     test_fraction: float = 0.1
     split_seed: int = 0
+
+    def divide(
+        self, labels: Ids, part: Callable[[Ids], S], val: S | None = None, test: S | None = None
+    ) -> tuple[S, S | None, S | None]:
+        """The three splits. `part` makes one from examples; those that are given are kept."""
+        train_ids, *held = self.deal(labels, val is not None, test is not None)
+        held_val, held_test = (part(ids) if len(ids) else None for ids in held)
+        return part(train_ids), val or held_val, test or held_test
 
     def deal(self, labels: Ids, has_val: bool, has_test: bool) -> tuple[Ids, Ids, Ids]:
         """Disjoint training, validation and test ids, with each class in proportion."""

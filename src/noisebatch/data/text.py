@@ -1,5 +1,6 @@
 """A text file, cut into windows of characters. The target is each next character."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +27,9 @@ def load(holdout: Holdout, path: str, context: int, encoding: str) -> Splits:
     alphabet = np.flatnonzero(present)
     id_of = (np.cumsum(present) - 1).astype(np.uint8 if len(alphabet) <= 256 else np.int32)
     windows = torch.from_numpy(id_of[codes[: count * (context + 1)]].reshape(count, -1))
-    train, val, test = (
-        MemorySplit(windows[:, :-1], windows[:, 1:], ids) if len(ids) else None
-        for ids in holdout.deal(np.zeros(count, np.int64), has_val=False, has_test=False)
-    )
-    assert train is not None
+    part = partial(MemorySplit, windows[:, :-1], windows[:, 1:])
     spec = DataSpec("text", [context], len(alphabet), [chr(code) for code in alphabet])
-    return Splits(train, val, test, spec)
+    return Splits(spec, *holdout.divide(np.zeros(count, np.int64), part))
 
 
 def _read(path: Path, encoding: str) -> str:

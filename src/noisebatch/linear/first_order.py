@@ -13,11 +13,16 @@ from numpy.random import Generator
 
 from noisebatch.linear.compiling import Floats
 from noisebatch.linear.conjugate_gradients import blend
-from noisebatch.linear.methods import FullGradient, Katyusha, TableMethod, nesterov
+from noisebatch.linear.methods import FullGradient, Katyusha, TableMethod
 from noisebatch.linear.penalty import inner
 from noisebatch.linear.problem import Point, Problem
 from noisebatch.linear.sampling import shuffled_pass
-from noisebatch.step_sizes import LOSS_CURVATURE, katyusha_constants, strongly_convex_sgd_rate
+from noisebatch.step_sizes import (
+    LOSS_CURVATURE,
+    katyusha_constants,
+    nesterov,
+    strongly_convex_sgd_rate,
+)
 
 UNIFORM_SHARE = 0.1  # of the draws, so that no example is left out
 # An example's curvature may grow during a pass: by this factor, or to this share of the worst.
@@ -101,9 +106,8 @@ def _overshot(point: Point, trial: Point) -> bool:
         return not change < 0
     penalty, move = point.problem.penalty, trial.weights - point.weights
     middle = (trial.weights[:-1] + point.weights[:-1]) / 2
-    change = inner(point.gradient + trial.gradient, move) / 2 + penalty.l2 * inner(
-        middle, move[:-1]
-    )
+    change = inner(point.gradient + trial.gradient, move) / 2
+    change += penalty.l2 * inner(middle, move[:-1])
     sizes = np.abs(trial.weights[:-1]) - np.abs(point.weights[:-1])
     return change + penalty.l1 * float(sizes.sum()) > 0
 

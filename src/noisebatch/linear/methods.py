@@ -1,7 +1,5 @@
 """Each method's state, and its plain update. The solvers and `textbook` both drive these."""
 
-import math
-
 import numpy as np
 
 from noisebatch.linear import katyusha_steps, lazy_steps, table_steps
@@ -10,6 +8,7 @@ from noisebatch.linear.penalty import descend
 from noisebatch.linear.problem import Point, Problem
 from noisebatch.linear.rows import SparseRows
 from noisebatch.linear.table_steps import Examples
+from noisebatch.step_sizes import nesterov
 
 
 class TableMethod:
@@ -101,12 +100,6 @@ class FullGradient:
             margins = new.margins + momentum * (new.margins - last.margins)
             self.ahead = Point(problem, weights + momentum * (weights - last.weights), margins)
         return new
-
-
-def nesterov(t: float) -> tuple[float, float]:
-    """The momentum, and the next t, of the sequence that starts at t = 1."""
-    following = (1 + math.sqrt(1 + 4 * t * t)) / 2
-    return (t - 1) / following, following
 
 
 def _examples(problem: Problem, boosts: Floats, table: Floats) -> Examples:

@@ -161,9 +161,8 @@ class ColumnModel(Model):
         super().__init__(problem.penalty, penalised)
         distinct = np.unique(features[:penalised])
         self.columns = problem.rows.columns(distinct)
-        self.pairs = np.column_stack([np.searchsorted(distinct, features), outputs]).astype(
-            np.uintp
-        )
+        places = np.searchsorted(distinct, features)
+        self.pairs = np.column_stack([places, outputs]).astype(np.uintp)
         curvatures = np.ascontiguousarray(point.curvatures.T)
         self.p = None if point.coupling is None else np.ascontiguousarray(point.coupling.T)
         self.u = curvatures if self.p is None else self.p * problem.shares

@@ -98,13 +98,8 @@ def _steepest(penalty: Penalty, penalised: int, x: Floats, gradient: Floats) -> 
 def _violation(model: Model, x: Floats, gradient: Floats) -> float:
     """The size of the smallest subgradient, whatever the features' scales."""
     curvature = model.diagonal + model.penalty.l2
-    return float(
-        np.sqrt(
-            (
-                _steepest(model.penalty, model.penalised, x, gradient) ** 2 / (curvature + 1e-100)
-            ).sum()
-        )
-    )
+    steepest = _steepest(model.penalty, model.penalised, x, gradient)
+    return float(np.sqrt((steepest**2 / (curvature + 1e-100)).sum()))
 
 
 def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
@@ -113,10 +108,8 @@ def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
     free = np.flatnonzero((x != 0) | ~under_penalty)
     if not len(free):
         return
-    ridge, steepest = (
-        np.where(under_penalty, model.penalty.l2, 0.0),
-        _steepest(model.penalty, model.penalised, x, gradient),
-    )
+    ridge = np.where(under_penalty, model.penalty.l2, 0.0)
+    steepest = _steepest(model.penalty, model.penalised, x, gradient)
     step = np.zeros(len(x))
     step[free] = model.solve_face(free, ridge[free], steepest[free])
     closing = under_penalty & (x * step < 0)

@@ -1,6 +1,5 @@
 """Proximal steps with Nesterov's extrapolation."""
 
-import math
 from typing import Any, Self
 
 import torch
@@ -10,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from noisebatch.optim.base import Batches, ProximalMethod
 from noisebatch.optim.penalty import Group, prox_
 from noisebatch.optim.source import Source
-from noisebatch.step_sizes import Smoothness
+from noisebatch.step_sizes import Smoothness, nesterov
 
 
 class FISTA(ProximalMethod):
@@ -44,9 +43,7 @@ class FISTA(ProximalMethod):
         return cls(params, **options)
 
     def estimate(self, source: Source) -> Any:
-        t = self.shared.get("t", 0.0)
-        self.shared["t"] = (1 + math.sqrt(1 + 4 * t * t)) / 2
-        momentum = max(t - 1, 0) / self.shared["t"]
+        momentum, self.shared["t"] = nesterov(self.shared["t"]) if self.shared else (0.0, 1.0)
         with torch.no_grad():
             for parameter, group in self._trained():
                 state = self.state[parameter]
