@@ -316,3 +316,10 @@ def test_a_band_is_one_deviation_wide_and_breaks_at_an_infinite_value(tmp_path: 
     assert (set(first[:, 0]), set(last[:, 0])) == ({1, 2}, {4})
     assert first[1:3, 1] == pytest.approx([13 - 2**0.5, 13 + 2**0.5])
     assert marks.get_offsets().tolist() == [[3, axes.get_ylim()[1]]]
+
+
+def test_long_numbers_are_rounded_in_names_while_they_stay_apart(tmp_path: Path) -> None:
+    for index, l2 in enumerate([1 / 270, 1 / 3, 0.33333333301]):
+        write_run(tmp_path / str(index), {"l2": l2})
+    names = [each.name for each in load_configurations([tmp_path])]
+    assert names == ["l2=0.003704", "l2=0.33333333301", "l2=0.3333333333333333"]

@@ -23,6 +23,7 @@ from noisebatch.run_folder import RunFolder, flatten
 BY_EXAMPLES = "by_examples/"
 COUNTERS = ("step", "samples", "grad_evals", "seconds")
 COMPARED = ("val_", "train_objective")
+NOT_COMPARED = ("_target_", "checkpoint.every_steps", "progress_bar", "data.cache")
 
 
 class Journal:
@@ -71,7 +72,7 @@ class Journal:
         values = {
             key.removesuffix(".name"): str(value) if isinstance(value, list) else value
             for key, value in flatten(settings).items()
-            if value is not None and not key.endswith("_target_")
+            if value is not None and not key.endswith(NOT_COMPARED)
         }
         columns = [hp.HParam(key) for key in values]
         metrics = [hp.Metric(each) for each in self._columns if each.startswith(COMPARED)]

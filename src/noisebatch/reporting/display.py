@@ -84,7 +84,9 @@ def _cell(column: str, mean: float, deviation: float) -> str:
         return " ± ".join(f"{100 * value:.1f}" for value in values) + "%"
     if column == "train_objective" and not deviation > 0:  # solvers differ in the ninth digit
         return f"{mean:.10g}"
-    if 1e3 <= abs(mean) < 1e9:
+    if column == "recommended_lr":
+        return " ± ".join(f"{value:.2g}" for value in values)
+    if 1e3 <= abs(mean) < 1e9 or "batch_size" in column or column.startswith("recommended_"):
         return " ± ".join(f"{value:,.0f}" for value in values)
     # Four significant digits for the mean; the deviation is written to the same place.
     if deviation > 0 and 1e-3 <= abs(mean) < 1e3:

@@ -1,5 +1,6 @@
 """Name each configuration by what sets it apart from the others."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ def name_all(configurations: Sequence[Settings]) -> list[str]:
     """Short names, such as `raw C=50`. Distinct settings get distinct names."""
     telling = _telling_settings(configurations)
     _separate_namesakes(configurations, telling)
+    _round_long_numbers(telling)
     labels = _short_labels({key for shown in telling for key in shown})
     names = []
     for settings, shown in zip(configurations, telling, strict=True):
@@ -47,6 +49,16 @@ def _separate_namesakes(configurations: Sequence[Settings], telling: list[Settin
             for key, value in settings.items():
                 if any(key not in other for other, _ in members):
                     shown[key] = value
+
+
+def _round_long_numbers(telling: list[Settings]) -> None:
+    """Such as a penalty of 1 / n, to four digits, unless two values would then look alike."""
+    values = {value for shown in telling for value in shown.values()}
+    long = (value for value in values if re.fullmatch(r"\d+\.\d{8,}(e-\d+)?", value))
+    short = {value: f"{float(value):.4g}" for value in long}
+    uses = Counter(short.get(value, value) for value in values)
+    for shown in telling:
+        shown |= {key: short[v] for key, v in shown.items() if v in short and uses[short[v]] == 1}
 
 
 def _short_labels(keys: set[str]) -> dict[str, str]:
