@@ -341,3 +341,18 @@ def test_set_ups_that_cannot_be_made_right_are_refused():
         with pytest.raises(InputError, match=advice):
             fit(module, loader(8), *callbacks, **options)
         assert module.calls == 0
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_adaptive_batch_never_validates_the_same_weights_twice(accumulated):
+    class Validations(Callback):
+        def on_validation_end(self, trainer, _):
+            losses.append(trainer.callback_metrics["val_loss"].item())
+
+    losses, adaptive = [], AdaptiveBatch(C=1000)
+    readings = Readings(adaptive)
+    options = {"val_check_interval": 5, "accumulate_grad_batches": accumulated}
+    callbacks = (adaptive, readings, Validations())
+    fit(Classifier(), loader(8), *callbacks, val=loader(64), num_sanity_val_steps=0, **options)
+    assert len(set(losses)) == len(losses) == 12
+    assert max(readings.sizes) == 8 * (5 // accumulated * accumulated)

@@ -100,7 +100,8 @@ def test_augmentation_gives_every_shift_and_mirror_image():
 
 def test_normalised_images_have_zero_mean_and_unit_variance():
     pixels = (torch.rand(20, 4, 6, 3) * torch.tensor([50, 150, 250])).byte()
-    images = normalize(pixels, image_spec(pixels.numpy(), ["a", "b"]), torch.float32)
+    spec = image_spec(pixels.numpy().__getitem__, np.arange(20), ["a", "b"])
+    images = normalize(pixels, spec, torch.float32)
     plain = pixels.permute(0, 3, 1, 2).float()
     std, mean = torch.std_mean(plain, (0, 2, 3), correction=0, keepdim=True)
     torch.testing.assert_close(images, (plain - mean) / std)

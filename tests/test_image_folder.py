@@ -1,15 +1,18 @@
+import time
+import tracemalloc
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 import noisebatch
 from noisebatch.data import image_folder, pixel_cache
 from noisebatch.data.decoding import decode
 from noisebatch.data.splits import Holdout
 from noisebatch.errors import InputError
+from noisebatch.order import Order
 
 COLOURS = {"café au lait": (200, 150, 100), "train": (10, 20, 220)}
 
@@ -79,8 +82,10 @@ def test_a_rotated_photograph_is_set_upright(tmp_path):
 def test_a_corrupt_image_is_named_before_training(tmp_path, train, memory_gb):
     broken = fill(tmp_path / "images") / "train" / "2 é.JPG"
     broken.write_bytes(broken.read_bytes()[:-20])
+    broken.with_name("empty.png").touch()
     run = train(f"data=image_folder data.path=images data.memory_gb={memory_gb}", fails=True)
     assert run.stderr.startswith(f"error: cannot read the image {broken}")
+    assert "empty.png" in run.stderr
     assert run.stderr.count("\n") == 1
     assert not run.folder.exists()
 
@@ -98,6 +103,32 @@ def test_streamed_images_train_exactly_as_those_in_memory(tmp_path, train):
     pixels = torch.from_numpy(np.stack([decode(file, 8) for file in files])).permute(0, 3, 1, 2)
     torch.testing.assert_close(model(pixels), model(files))
     torch.testing.assert_close(model(pixels / 255), model(files))
+    assert model.predict(np.array(files, str)) == model.classes
+    for wrong in ([], list(pixels)):
+        with pytest.raises(InputError, match="expected a list of files"):
+            model(wrong)
+
+
+@pytest.mark.parametrize("memory_gb", [0, 1])
+def test_an_edit_that_keeps_a_file_s_length_counts_as_changed_data(tmp_path, memory_gb):
+    edited = fill(tmp_path) / "train" / "3 é.bmp"
+    before, length = load(tmp_path, memory_gb).train.fingerprint(), edited.stat().st_size
+    edited.write_bytes(edited.read_bytes())
+    assert load(tmp_path, memory_gb).train.fingerprint() == before
+    ImageOps.invert(Image.open(edited)).save(edited)
+    assert edited.stat().st_size == length
+    assert load(tmp_path, memory_gb).train.fingerprint() != before
+
+
+def test_streaming_large_images_holds_only_a_few_at_a_time(tmp_path):
+    root, size = fill(tmp_path), 1024
+    tracemalloc.start()
+    splits = image_folder.load(Holdout(), str(root), size, 0, workers=0)
+    batch, _ = splits.train.reader(Order(splits.train.size, 0), 0).take(1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch.inputs.shape == (1, size, size, 3)
+    assert peak < 12 * 3 * size**2
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
@@ -113,7 +144,8 @@ def load_cached(tmp_path, monkeypatch):
     monkeypatch.setattr(image_folder, "FEW_FILES", 0)
 
     def run(root, size=8, cache=tmp_path / "cache"):
-        image_folder._decoded.cache_clear()
+        image_folder._read.cache_clear()
+        time.sleep(0.02)  # files' times are coarse
         with mock.patch.object(Image, "open", wraps=Image.open) as opened:
             splits = image_folder.load(Holdout(), str(root), size, 1, 0, str(cache))
         return splits.train.inputs, opened.call_count
@@ -130,14 +162,18 @@ def test_a_folder_is_decoded_again_only_when_it_changes(tmp_path, load_cached):
     assert load_cached(root, size=4)[0].shape == (40, 4, 4, 3)
     Image.new("RGB", (8, 30), (1, 2, 3)).save(root / "café au lait" / "0 é.png")
     assert load_cached(root)[0][0, 0, 0].tolist() == [1, 2, 3]
+    assert len(list(tmp_path.glob("cache/images/*.npz"))) == 2, "one for each size"
 
 
-@pytest.mark.parametrize("length", [0, 50, 500])
-def test_a_damaged_cache_is_replaced(tmp_path, load_cached, length):
+@pytest.mark.parametrize("lost", [slice(0, None), slice(500, None), slice(3000, 4000)])
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_a_damaged_cache_is_replaced(tmp_path, load_cached, lost, zeroed):
     root = fill(tmp_path / "images")
     pixels, _ = load_cached(root)
-    [entry] = (tmp_path / "cache/images").glob("*.npy")
-    entry.write_bytes(entry.read_bytes()[:length])
+    [entry] = (tmp_path / "cache/images").glob("*.npz")
+    content = bytearray(entry.read_bytes())
+    content[lost] = bytes(len(content[lost]) * zeroed)
+    entry.write_bytes(content)
     assert torch.equal(load_cached(root)[0], pixels)
     assert load_cached(root)[1] == 0
 
@@ -150,6 +186,6 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_run(tmp_path, load_cac
 
 
 def test_the_cache_drops_what_was_used_longest_ago(tmp_path, load_cached, monkeypatch):
-    monkeypatch.setattr(pixel_cache, "MAX_BYTES", 2.5 * 40 * 8 * 8 * 3)
+    monkeypatch.setattr(pixel_cache, "MAX_BYTES", 2.7 * 40 * 8 * 8 * 3)
     a, b, c = (fill(tmp_path / name) for name in "abc")
     assert [load_cached(root)[1] for root in (a, b, a, c, a, b)] == [40, 40, 0, 40, 0, 40]

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import time
 
 import joblib
+import psutil
 import pytest
 from conftest import Outcome
 
@@ -38,3 +40,17 @@ def test_a_diverged_job_does_not_lose_the_others(train, tmp_path, launcher):
     assert healthy.summary["val_loss"] == pytest.approx(alone.summary["val_loss"], rel=1e-4)
     if "joblib" in launcher:
         assert healthy.summary["threads"] <= max(joblib.cpu_count() // 2, 1)
+
+
+def test_sigterm_ends_a_parallel_sweep_s_jobs(tmp_path):
+    words = f"{SWEEP} budget.steps=1000000 seed=0,1 hydra/launcher=joblib hydra.launcher.n_jobs=2"
+    command = [sys.executable, "-m", "noisebatch.train", *words.split(), "hydra.sweep.dir=."]
+    sweep = psutil.Popen([*command, "data.workers=0"], cwd=tmp_path)
+    while sweep.poll() is None and not (tmp_path / "0/metrics.csv").exists():
+        time.sleep(0.1)
+    jobs = [job for job in sweep.children() if "LokyProcess" in " ".join(job.cmdline())]
+    sweep.terminate()
+    status, (_, left) = sweep.wait(60), psutil.wait_procs(jobs, 10)
+    for job in left:
+        job.kill()
+    assert (status, len(jobs), left) == (143, 2, [])

@@ -1,5 +1,6 @@
 """Running out of memory shrinks the chunk, not the batch."""
 
+import numpy as np
 import own
 import pytest
 import torch
@@ -38,3 +39,9 @@ def test_batch_norm_is_chunked_only_on_request(train, scarce):
     assert stopped.summary["status"] == "interrupted"
     resumed = train(f"resume={stopped.folder} device.chunk_size=64", folder=stopped.folder)
     assert resumed.column("step") == list(range(1, 13))
+
+
+def test_memory_that_chunks_cannot_spare_is_one_line(train, monkeypatch):
+    monkeypatch.setattr("noisebatch.data.digits.load_digits", lambda: np.empty(1 << 60, np.uint8))
+    [line] = train(fails=True).stderr.splitlines()
+    assert "does not fit in memory" in line

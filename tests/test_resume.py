@@ -113,8 +113,11 @@ def test_refusals_leave_a_run_as_it_was(train, interrupt, monkeypatch):
     assert contents(run.folder) == before
 
     checkpoint = run.folder / "checkpoints/last.ckpt"
-    checkpoint.write_bytes(before[checkpoint][:500])
-    assert str(checkpoint) in resume(train, run, fails=True).stderr
+    whole = before[checkpoint]
+    weights = next(iter(torch.load(checkpoint)["state_dict"].values())).numpy().tobytes()
+    for damaged in (whole[:500], whole.replace(weights, bytes(len(weights)))):
+        checkpoint.write_bytes(damaged)
+        assert f"{checkpoint} is missing or damaged" in resume(train, run, fails=True).stderr
     checkpoint.unlink()
     assert str(checkpoint) in resume(train, run, fails=True).stderr
     assert contents(run.folder) | {checkpoint: before[checkpoint]} == before
@@ -129,5 +132,5 @@ def test_a_failed_save_keeps_the_previous_checkpoint(train, interrupt, monkeypat
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", fill_the_disk)
-        assert "No space left" in resume(train, run, fails=True).stderr
+        assert "last.ckpt: [Errno 28] No space left" in resume(train, run, fails=True).stderr
     resume(train, run).assert_same_run_as(train(DIGITS))

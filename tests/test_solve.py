@@ -56,7 +56,7 @@ def test_the_saved_coefficients_minimise_the_stated_objective(solve, kind, optio
     objective = loss + STRENGTH * (abs(coef).sum() if share else (coef**2).sum() / 2)
     assert objective == pytest.approx(best, abs=1e-7)
     assert run.summary["train_objective"] == pytest.approx(objective, abs=1e-12)
-    assert list(saved["classes"]) == ([] if kind == "squares" else list(map(str, np.unique(y))))
+    assert list(saved["classes"]) == ([] if kind == "squares" else list(np.unique(y)))
     assert run.summary["converged"]
     assert run.summary[f"test_{run.summary['metric']}"] > 0.6
     assert "100%" in run.stderr

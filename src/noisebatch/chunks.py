@@ -2,18 +2,9 @@
 
 import logging
 
-import torch
-
 from noisebatch.errors import OutOfMemory
 
 log = logging.getLogger("noisebatch")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has an error type for it."""
-    phrases = ("DefaultCPUAllocator", "out of memory", "bad_alloc")
-    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return known or any(phrase in str(error) for phrase in phrases)
 
 
 def smaller_chunk(failed: int, micro_batch: int, allowed: bool) -> int:

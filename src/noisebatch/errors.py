@@ -1,6 +1,8 @@
 """Errors whose message is all that a user needs; the entry points print them as one line."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Each stops a run between two steps. submitit has Slurm send SIGUSR2 shortly before a time limit.
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
@@ -19,7 +21,7 @@ class Diverged(NoisebatchError):
 
 
 class OutOfMemory(NoisebatchError):
-    """A pass did not fit in memory, and could not be cut into smaller chunks."""
+    """Something did not fit in memory, and could not be cut into smaller chunks."""
 
 
 class Stopped(SystemExit):
@@ -31,3 +33,20 @@ class Stopped(SystemExit):
 
     def __reduce__(self) -> tuple[type["Stopped"], tuple[str, int]]:
         return Stopped, (self.message, self.signal)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, torch has no error type for it."""
+    phrases = ("DefaultCPUAllocator", "out of memory", "bad_alloc")
+    known = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return known or any(phrase in str(error) for phrase in phrases)
+
+
+@contextmanager
+def naming_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(f"the model or the data does not fit in memory: {error}") from error

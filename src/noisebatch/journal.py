@@ -18,7 +18,7 @@ from tensorboard.plugins.hparams import summary_v2 as hp
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from noisebatch.errors import InputError
-from noisebatch.run_folder import RunFolder, flatten
+from noisebatch.run_folder import RunFolder, flatten, writing
 
 BY_EXAMPLES = "by_examples/"
 COUNTERS = ("step", "samples", "grad_evals", "seconds")
@@ -34,7 +34,7 @@ class Journal:
         settings: dict[str, Any],
         lengths: Sequence[int] = (0, 0),
     ) -> None:
-        self._columns = columns
+        self._folder, self._columns = folder, columns
         paths = (folder.metrics, folder.events)
         if lengths[0] and (not paths[0].exists() or paths[0].stat().st_size < lengths[0]):
             raise InputError(f"{paths[0]} has lost rows that the checkpoint counts on")
@@ -50,22 +50,24 @@ class Journal:
 
     def write(self, row: Mapping[str, float]) -> None:
         known = {name: value for name, value in row.items() if not math.isnan(value)}
-        self._write_line([known.get(column, "") for column in self._columns])
         finite = {name: value for name, value in known.items() if math.isfinite(value)}
-        self._write_scalars(finite, "", row["step"], skip=("step",))
-        self._write_scalars(finite, BY_EXAMPLES, row["samples"], skip=COUNTERS)
-        self._events.flush()
+        with writing(self._folder.path):
+            self._write_line([known.get(column, "") for column in self._columns])
+            self._write_scalars(finite, "", row["step"], skip=("step",))
+            self._write_scalars(finite, BY_EXAMPLES, row["samples"], skip=COUNTERS)
+            self._events.flush()
 
     def sync(self) -> list[int]:
         """Put everything on disk, and give the files' lengths."""
-        for file in self._files:
-            file.flush()
-            os.fsync(file.fileno())
+        with writing(self._folder.path):
+            for file in self._files:
+                file.flush()
+                os.fsync(file.fileno())
         return [file.tell() for file in self._files]
 
     def close(self) -> None:
-        for file in self._files:
-            file.close()
+        with writing(self._folder.path), self._table:
+            self._events.close()
 
     def _declare(self, settings: dict[str, Any], name: str) -> None:
         """Fill TensorBoard's HParams tab, which shows each run's last validation figures."""

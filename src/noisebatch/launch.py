@@ -15,7 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from noisebatch.config.build import Settings
-from noisebatch.errors import STOP_SIGNALS, InputError, NoisebatchError, Stopped
+from noisebatch.errors import (
+    STOP_SIGNALS,
+    InputError,
+    NoisebatchError,
+    Stopped,
+    naming_memory_errors,
+)
 from noisebatch.run_folder import RunFolder
 from noisebatch.startup import preload
 
@@ -115,7 +121,8 @@ def _be_a_rank(scratch: Path) -> None:
 
         index = int(os.environ["NODE_RANK"]) * device["devices"] + local
         ranks = Ranks(index, device["num_nodes"] * device["devices"])
-        outcome = train(settings, folder, overrides, ranks)
+        with naming_memory_errors():
+            outcome = train(settings, folder, overrides, ranks)
     except (NoisebatchError, OSError, Stopped) as error:
         outcome = error
     except BaseException:

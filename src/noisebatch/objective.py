@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from noisebatch.batch import Batch
-from noisebatch.chunks import is_out_of_memory, smaller_chunk
+from noisebatch.chunks import smaller_chunk
+from noisebatch.errors import is_out_of_memory
 from noisebatch.noise.loss_weights import WeightedMean
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.one_pass import OnePass

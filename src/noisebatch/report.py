@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = write_report(args.folders, out)
     except (InputError, OSError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, InputError) else 1
     parts = (compact_table(report.table), report.critical_batch, f"Report: {report.page}")
     print(*filter(None, parts), sep="\n\n")
     return 0

@@ -18,18 +18,28 @@ FORMAT = 1
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is whole and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -118,8 +128,9 @@ class RunFolder:
             raise InputError(f"{self.path} is in use by a run that is still going") from None
         try:
             if new and any(path.exists() for path in self.files):
+                advice = "resume it, or " * self.checkpoint.exists()
                 raise InputError(
-                    f"{self.path} already holds a run; resume it, or choose another hydra.run.dir"
+                    f"{self.path} already holds a run; {advice}choose another hydra.run.dir"
                 )
             yield
         finally:

@@ -39,6 +39,12 @@ class SparseData:
     classes: list[str] | None
     first_index: int
 
+    @property
+    def labels(self) -> NDArray[Any]:
+        """The classes as the file has them: numbers, or else words."""
+        names = self.classes or []
+        return np.array(names, float if all(map(_is_number, names)) else str)
+
 
 def read_svmlight(paths: Sequence[str | Path], task: str = "auto") -> SparseData:
     """Read the training file, and then any held-out ones.

@@ -1,5 +1,6 @@
 """A noise-controlled batch for anyone's LightningModule."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -25,7 +26,8 @@ class AdaptiveBatch(NoiseMonitor):
 
     The loader is left alone. To grow the batch k times, k − 1 optimizer steps are held back, and
     the next takes the mean of their gradients. A held step still counts in `global_step` and for
-    schedulers, so a schedule ends where it did. Nothing is held past the end of an epoch.
+    schedulers, so a schedule ends where it did. Nothing is held past the end of an epoch, or for
+    longer than the interval between validations.
 
     Args:
         C: the batch aims at C / micro_batch times the noise scale. Left out, it aims at the fewest
@@ -49,11 +51,14 @@ class AdaptiveBatch(NoiseMonitor):
     ) -> None:
         super().__init__(micro_batch, **options)
         self.max_batch = max_batch
-        rule: Controller = AutoController(goal="steps") if C is None else VarianceController(C)
-        coupling = coupling or rule.coupling
-        self._rule = replace(
-            rule, smoothing=self.smoothing, micro_batch=micro_batch, coupling=coupling
-        )
+        try:
+            rule: Controller = AutoController(goal="steps") if C is None else VarianceController(C)
+            coupling = coupling or rule.coupling
+            self._rule = replace(
+                rule, smoothing=self.smoothing, micro_batch=micro_batch, coupling=coupling
+            )
+        except InputError as error:  # here they are arguments, not keys of a config group
+            raise InputError(str(error).removeprefix("controller.")) from None
         self._step_gain = StepGain()
         self._skipped_hooks = ExitStack()
         self._start = 0  # the user's own batch
@@ -132,8 +137,7 @@ class AdaptiveBatch(NoiseMonitor):
             self._discard()
             return
         self._held_windows += 1
-        last = self._last_of_epoch or trainer.global_step + 1 == trainer.max_steps
-        if self._held_windows * self._start < self.batch_size and not (last or trainer.should_stop):
+        if self._held_windows * self._start < self.batch_size and not self._must_step(trainer):
             self._hold(parameters)
             self._skip_gradient_hooks(trainer, pl_module)
             return
@@ -158,6 +162,13 @@ class AdaptiveBatch(NoiseMonitor):
         self._skipped_hooks.close()
         self._step_gain.detach()
         self._discard()
+
+    def _must_step(self, trainer: Trainer) -> bool:
+        """Two validations of the same weights would look like a plateau to early stopping."""
+        interval = (trainer.enable_validation and trainer.val_check_batch) or math.inf
+        spans_interval = (self._held_windows + 1) * trainer.accumulate_grad_batches > interval
+        last = self._last_of_epoch or trainer.global_step + 1 == trainer.max_steps
+        return spans_interval or last or trainer.should_stop
 
     def _skip_gradient_hooks(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A step without gradients must not reach the code that inspects or clips them."""

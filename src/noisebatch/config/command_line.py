@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from noisebatch.config import schema
 from noisebatch.config.check import unknown_key
-from noisebatch.errors import InputError, NoisebatchError, Stopped
+from noisebatch.errors import InputError, NoisebatchError, Stopped, naming_memory_errors
 from noisebatch.run_folder import RunFolder
 
 _EXPECTED = (NoisebatchError, HydraException, OmegaConfBaseException, OSError)
@@ -26,6 +27,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 def run_command(main: Callable[[], object]) -> None:
     """Exit with 2 for bad input, 1 for a failed run, and 128 + the signal for a stopped one."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra pass errors on instead of printing them
+    before = signal.signal(signal.SIGTERM, _stop)
     try:
         main()
     except Stopped as stop:
@@ -34,6 +36,13 @@ def run_command(main: Callable[[], object]) -> None:
         _exit("interrupted", 130)
     except _EXPECTED as error:
         _fail(error)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _stop(number: int, _: object) -> None:
+    """An error makes a launcher end its jobs, which a plain death would leave running."""
+    raise Stopped("stopped by SIGTERM", number)
 
 
 @contextmanager
@@ -45,7 +54,8 @@ def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
     job = HydraConfig.get()
     folder = RunFolder(Path(job.runtime.output_dir))
     try:
-        yield folder, list(job.overrides.task)
+        with naming_memory_errors():
+            yield folder, list(job.overrides.task)
     except _EXPECTED as error:
         if job.mode != RunMode.MULTIRUN:
             _fail(error)

@@ -14,6 +14,7 @@ PRECISIONS = (
     *("32", "64", "bf16", "16"),
 )
 TASKS = ("auto", "classification", "regression")
+WIDEST, DEEPEST = 1_000_000, 1000
 
 
 def rule(requirement: str, holds: Callable[[Any], bool]) -> Any:
@@ -174,7 +175,7 @@ class StronglyConvexSchedule(Option):
 class Device:
     name: str = one_of("auto", "cpu", "cuda", "mps", "ddp")
     precision: str = one_of(*PRECISIONS)
-    threads: int | None = positive()
+    threads: int | None = between(1, 1024)
     chunk_size: int | None = positive()
 
 
@@ -216,7 +217,7 @@ class ImageFolder(Images):
 @dataclass
 class Text(Data):
     path: str = MISSING
-    context: int = positive()
+    context: int = between(1, WIDEST)
     encoding: str = MISSING
 
 
@@ -246,25 +247,25 @@ class Linear(Option):
 
 @dataclass
 class MLP(Option):
-    widths: list[int] = positive()
+    widths: list[int] = between(1, WIDEST)
     dropout: float = fraction()
 
 
 @dataclass
 class CNN(MLP):
-    hidden: int = positive()
+    hidden: int = between(1, WIDEST)
 
 
 @dataclass
 class ResNet(Option):
-    widths: list[int] = positive()
-    blocks: int = positive()
+    widths: list[int] = between(1, WIDEST)
+    blocks: int = between(1, DEEPEST)
 
 
 @dataclass
 class Transformer(Option):
-    width: int = positive()
-    depth: int = positive()
+    width: int = between(1, WIDEST)
+    depth: int = between(1, DEEPEST)
     heads: int = positive()
     dropout: float = fraction()
 

@@ -1,7 +1,9 @@
 """Image files of any size and mode in, uint8 pixels of one size out."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +12,13 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from noisebatch.data.images import Pixels
+from noisebatch.data.streamed import CHUNK
 from noisebatch.errors import InputError
 from noisebatch.tensors.groups import Groups
 
 ImageSource = str | Path | Image.Image
-CHUNK = 128
+CHUNK_BYTES = 8 << 20
+MOST_NAMED = 10
 
 
 def decode(source: ImageSource, size: int, channels: int = 3) -> Pixels:
@@ -53,6 +57,11 @@ class ImageFiles:
         # Arrays, since forked workers would gradually copy a list of Python objects.
         self.paths, self.labels, self.size = np.array(paths), np.array(labels, np.int64), size
 
+    @property
+    def chunk(self) -> int:
+        """How many a worker loads at a time."""
+        return min(max(CHUNK_BYTES // (3 * self.size**2), 1), CHUNK)
+
     def __len__(self) -> int:
         return len(self.paths)
 
@@ -60,28 +69,44 @@ class ImageFiles:
         return decode(str(self.paths[index]), self.size), int(self.labels[index])
 
 
-class _Chunks(Dataset[Pixels | InputError]):
+class Decoded(NamedTuple):
+    """`pixels` is empty if the images were only checked."""
+
+    pixels: Pixels
+    checksum: int
+
+
+class _Chunks(Dataset[tuple[Pixels, list[str]]]):
+    """Faults are returned: raised in a worker, one would come back wrapped in a traceback."""
+
     def __init__(self, files: ImageFiles) -> None:
         self.files = files
 
-    def __getitem__(self, rows: slice) -> Pixels | InputError:
-        try:
-            return np.stack([self.files[row][0] for row in range(rows.start, rows.stop)])
-        except InputError as error:
-            return error  # raised in a worker, it would come back wrapped in a traceback
+    def __getitem__(self, rows: slice) -> tuple[Pixels, list[str]]:
+        files, faults = self.files, []
+        pixels = np.zeros((rows.stop - rows.start, files.size, files.size, 3), np.uint8)
+        for row in range(rows.start, rows.stop):
+            try:
+                pixels[row - rows.start] = files[row][0]
+            except InputError as error:
+                faults.append(str(error))
+        return pixels, faults
 
 
-def decode_all(files: ImageFiles, keep: bool, workers: int) -> Pixels:
-    """Unless they are kept, the images are only checked. With workers, every core takes part."""
+def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
+    """With workers, every core takes part."""
     pixels = np.empty((len(files) if keep else 0, files.size, files.size, 3), np.uint8)
-    chunks = list(Groups(len(files), CHUNK))
+    chunks, checksum, faults = list(Groups(len(files), files.chunk)), 0, []
     workers = min(max(workers, torch.get_num_threads()), len(chunks)) if workers else 0
     loader = DataLoader(_Chunks(files), None, sampler=chunks, num_workers=workers * (workers > 1))
     with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
-        for rows, chunk in zip(chunks, loader, strict=True):
-            if isinstance(chunk, InputError):
-                raise chunk
+        for rows, (chunk, found) in zip(chunks, loader, strict=True):
+            faults += found
+            checksum = zlib.crc32(chunk.numpy(), checksum)
             if keep:
                 pixels[rows] = chunk.numpy()
             bar.update(len(chunk))
-    return pixels
+    if faults:
+        more = [f"and {len(faults) - MOST_NAMED:,} more"] * (len(faults) > MOST_NAMED)
+        raise InputError("; ".join(faults[:MOST_NAMED] + more))
+    return Decoded(pixels, checksum)

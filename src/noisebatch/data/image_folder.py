@@ -1,6 +1,5 @@
 """A folder of class folders, with or without `train/`, `val/` and `test/` above them."""
 
-import hashlib
 import logging
 import os
 import unicodedata
@@ -13,9 +12,9 @@ import numpy as np
 import PIL
 
 from noisebatch.data import decoding
-from noisebatch.data.decoding import ImageFiles, decode_all
-from noisebatch.data.images import Labelled, image_spec, image_splits, statistics_sample
-from noisebatch.data.pixel_cache import cached_pixels
+from noisebatch.data.decoding import Decoded, ImageFiles, decode_all
+from noisebatch.data.images import image_spec, image_splits
+from noisebatch.data.pixel_cache import cached
 from noisebatch.data.splits import Holdout, Splits
 from noisebatch.data.streamed import StreamedSplit
 from noisebatch.errors import InputError
@@ -32,6 +31,7 @@ FEW_FILES, FEW_BYTES = 5000, 50e6  # decoded in under a second, so not worth a c
 
 # Each file's path, label, length and time of change.
 Listing = tuple[tuple[str, int, int, int], ...]
+Part = tuple[ImageFiles, Decoded]
 
 
 def load(
@@ -56,14 +56,15 @@ def load(
             log.warning("%s has no class folders of images, so it is left out", folder)
     count = sum(len(listing) for listing in listings if listing)
     fits = count * image_size**2 * 3 <= memory_gb * 1e9
-    train, val, test = (
-        _decoded(listing, image_size, fits, workers, cache) if listing else None
-        for listing in listings
-    )
+    parts = [
+        _read(str(folder), listing, image_size, fits, workers, cache) if listing else None
+        for folder, listing in zip(folders, listings, strict=True)
+    ]
+    if not fits:
+        return _streamed(parts, classes, holdout, workers)
+    train, val, test = (part and (part[1].pixels, part[0].labels) for part in parts)
     assert train is not None
-    if fits:
-        return image_splits(train, val, test, classes, holdout)
-    return _streamed(listings, classes, holdout, image_size, workers)
+    return image_splits(train, val, test, classes, holdout)
 
 
 def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -116,33 +117,30 @@ def _listing(folder: Path, classes: list[str]) -> Listing:
         raise InputError(f"cannot read the image {error.filename}: {error.strerror}") from error
 
 
-def _files(listing: Listing, size: int) -> ImageFiles:
-    return ImageFiles([row[0] for row in listing], [row[1] for row in listing], size)
-
-
 @lru_cache(maxsize=3)  # a sweep's jobs share one decode
-def _decoded(listing: Listing, size: int, keep: bool, workers: int, cache: str | None) -> Labelled:
+def _read(
+    folder: str, listing: Listing, size: int, keep: bool, workers: int, cache: str | None
+) -> Part:
     """Decode every image, so that a corrupt one is found before training starts."""
-    files = _files(listing, size)
+    files = ImageFiles([row[0] for row in listing], [row[1] for row in listing], size)
     decode = partial(decode_all, files, keep, workers)
     if cache is None or (len(listing) < FEW_FILES and sum(row[2] for row in listing) < FEW_BYTES):
-        return decode(), files.labels
-    source = (listing, size, keep, PIL.__version__, Path(decoding.__file__).read_bytes())
-    key = hashlib.sha256(ascii(source).encode()).hexdigest()
-    return cached_pixels(Path(cache).expanduser() / "images", key, decode), files.labels
+        return files, decode()
+    version = (listing, keep, PIL.__version__, Path(decoding.__file__).read_bytes())
+    return files, cached(Path(cache).expanduser() / "images", (folder, size), version, decode)
 
 
 def _streamed(
-    listings: list[Listing | None], classes: list[str], holdout: Holdout, size: int, workers: int
+    parts: list[Part | None], classes: list[str], holdout: Holdout, workers: int
 ) -> Splits:
-    def split(listing: Listing, members: Ids) -> StreamedSplit:
-        checksum = zlib.crc32(np.array([row[1:3] for row in listing]).tobytes())
-        return StreamedSplit(_files(listing, size), members, workers, f", checksum {checksum:08x}")
+    def split(part: Part, members: Ids | None = None) -> StreamedSplit:
+        files, decoded = part
+        members = np.arange(len(files)) if members is None else members
+        checksum = zlib.crc32(files.labels.data, decoded.checksum)
+        return StreamedSplit(files, members, workers, f", checksum {checksum:08x}", files.chunk)
 
-    train, *others = listings
+    train, *others = parts
     assert train is not None
-    files = _files(train, size)
-    given = (split(own, np.arange(len(own))) if own else None for own in others)
+    files, given = train[0], (part and split(part) for part in others)
     training, *held = holdout.divide(files.labels, partial(split, train), *given)
-    sample = np.stack([files[row][0] for row in statistics_sample(training.members)])
-    return Splits(image_spec(sample, classes), training, *held)
+    return Splits(image_spec(lambda row: files[row][0], training.members, classes), training, *held)

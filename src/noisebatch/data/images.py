@@ -1,5 +1,6 @@
 """Images: kept as uint8, then augmented and normalised a batch at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,17 +17,15 @@ from noisebatch.spec import DataSpec
 
 Pixels = NDArray[np.uint8]  # (examples, height, width, channels)
 Labelled = tuple[Pixels, Ids]
-STATISTICS_SAMPLE = 5000
+SAMPLE_IMAGES, SAMPLE_PIXELS = 5000, 50_000_000  # the most that the statistics are taken from
 
 
-def statistics_sample(ids: Ids) -> Ids:
-    return ids[:: -(-len(ids) // STATISTICS_SAMPLE)]
-
-
-def image_spec(training_sample: Pixels, classes: list[str]) -> DataSpec:
-    _, height, width, channels = training_sample.shape
-    levels = np.arange(256) / 255
-    counts = [np.bincount(training_sample[..., c].ravel(), minlength=256) for c in range(channels)]
+def image_spec(image_at: Callable[[int], Pixels], training: Ids, classes: list[str]) -> DataSpec:
+    height, width, channels = image_at(training[0]).shape
+    wanted = min(SAMPLE_IMAGES, SAMPLE_PIXELS // (height * width) + 1)
+    levels, counts = np.arange(256) / 255, np.zeros((channels, 256))
+    for image in map(image_at, training[:: -(-len(training) // wanted)]):
+        counts += [np.bincount(image[..., c].ravel(), minlength=256) for c in range(channels)]
     means = [float(np.average(levels, weights=count)) for count in counts]
     stds = [
         float(np.sqrt(np.average((levels - mean) ** 2, weights=count)))
@@ -46,7 +45,7 @@ def image_splits(
 
     given = (split(source) if source else None for source in (val, test))
     training, *held = hold.divide(train[1], partial(split, train), *given)
-    spec = image_spec(train[0][statistics_sample(training.members.numpy())], classes)
+    spec = image_spec(train[0].__getitem__, training.members.numpy(), classes)
     return Splits(spec, training, *held)
 
 

@@ -83,8 +83,8 @@ class Regrouper:
 class DealtRegrouper(Regrouper):
     """For chunks of one rank's own examples, dealt in turn: workers cannot know the batches."""
 
-    def __init__(self, chunks: Iterable[Batch], position: int, ranks: Ranks) -> None:
-        skipped = range(ranks.index, position % (CHUNK * ranks.count), ranks.count)
+    def __init__(self, chunks: Iterable[Batch], position: int, span: int, ranks: Ranks) -> None:
+        skipped = range(ranks.index, position % span, ranks.count)
         super().__init__(chunks, len(skipped), ranks)
         self._position = position
 
@@ -121,9 +121,11 @@ def _load(chunks: Dataset[Batch], keys: Iterable[Any] | None, workers: int) -> I
 class StreamedSplit(Dataset[Batch]):
     """The examples `members` of a data set that can be indexed."""
 
-    def __init__(self, dataset: Any, members: Ids, workers: int, description: str = "") -> None:
+    def __init__(
+        self, dataset: Any, members: Ids, workers: int, description: str = "", chunk: int = CHUNK
+    ) -> None:
         self.dataset, self.members, self.workers = dataset, members, workers
-        self.description = description
+        self.description, self.chunk = description, chunk
 
     @property
     def size(self) -> int:
@@ -138,7 +140,7 @@ class StreamedSplit(Dataset[Batch]):
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Reader:
         if ranks.count > 1 and not self.workers:
             return DirectReader(lambda at, ids: self[(order.seed, at), ids], order, position, ranks)
-        span = CHUNK * ranks.count
+        span = self.chunk * ranks.count
         keys = (
             (
                 (order.seed, n * ranks.count + ranks.index),
@@ -146,7 +148,7 @@ class StreamedSplit(Dataset[Batch]):
             )
             for n in itertools.count(position // span)
         )
-        return DealtRegrouper(_load(self, keys, self.workers), position, ranks)
+        return DealtRegrouper(_load(self, keys, self.workers), position, span, ranks)
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
         own = list(Groups(self.size, size))[ranks.index :: ranks.count]

@@ -52,7 +52,7 @@ def fit_file(settings: dict[str, Any], folder: RunFolder, overrides: list[str]) 
             file,
             coef=np.atleast_2d(model.coef_),
             intercept=np.atleast_1d(model.intercept_),
-            classes=np.array(data.classes or [], dtype=str),
+            classes=data.labels,
             first_index=data.first_index,
         )
     short = [str(each.message) for each in caught if each.category is ConvergenceWarning]

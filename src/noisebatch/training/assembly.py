@@ -4,6 +4,8 @@ import re
 from dataclasses import fields, replace
 from typing import Any
 
+import psutil
+import torch
 from torch import nn
 
 from noisebatch.config import schema
@@ -24,6 +26,8 @@ from noisebatch.training.convex import convex_problem
 from noisebatch.training.learner import Learner
 from noisebatch.training.rate import Rate
 from noisebatch.training.task import build_task
+
+COPIES_OF_THE_WEIGHTS = 3  # with their gradient and their momentum
 
 
 def _pick(node: Settings, kind: Any) -> Settings:
@@ -55,6 +59,18 @@ def build_model(settings: Settings, spec: DataSpec) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_: {node['_target_']} is not a torch.nn.Module")
     return model
+
+
+def _check_model_size(settings: Settings, spec: DataSpec) -> None:
+    """Linux grants more memory than it has, and would kill the run with no message."""
+    with torch.device("meta"):
+        weights = sum(parameter.numel() for parameter in build_model(settings, spec).parameters())
+    needed = COPIES_OF_THE_WEIGHTS * weights * torch.float32.itemsize
+    if needed > psutil.virtual_memory().total:
+        raise InputError(
+            f"model={settings['model']['name']}: training {weights:,} weights needs "
+            f"{needed / 1e9:,.0f} GB, more than there is; make the model or its inputs smaller"
+        )
 
 
 def build_controller(settings: Settings, population: int | None) -> Controller:
@@ -106,6 +122,8 @@ def build_learner(
 ) -> tuple[Learner, Controller]:
     """Also returns the controller, within the bounds that the optimizer needs."""
     spec, node = data.splits.spec, settings["optimizer"]
+    if settings["model"]["name"] != "custom":
+        _check_model_size(settings, spec)
     model = build_model(settings, spec)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with blaming("the model does not fit the data"):

@@ -21,18 +21,27 @@ BLOW_UP = 1000  # a loss this many times the first is on its way to NaN, and not
 
 
 def save_tensors(content: Any, path: Path) -> None:
-    try:
-        with atomic_write(path) as file:
+    with atomic_write(path) as file:
+        try:
             torch.save(content, file)
-    except (OSError, RuntimeError) as error:  # torch hides a full disk behind a RuntimeError
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise OSError(f"cannot write {path}: {cause}") from error
+        except RuntimeError as error:  # torch hides a full disk behind one
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def load_tensors(path: Path) -> dict[str, Any]:
     try:
+        with zipfile.ZipFile(path) as archive:  # torch writes checksums, and never reads them
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, pickle.PickleError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        pickle.PickleError,
+        zipfile.BadZipFile,
+    ) as error:
         raise InputError(f"{path} is missing or damaged ({type(error).__name__})") from error
     return content
 

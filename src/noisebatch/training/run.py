@@ -117,8 +117,8 @@ class Run(Callback):
         except OutOfMemory as error:
             self._write_summary("interrupted", str(error))
             raise OutOfMemory(f"{error}. The run is kept in {folder.path}") from None
-        except SystemExit:
-            if not trainer.interrupted:
+        except SystemExit as stop:
+            if isinstance(stop, Stopped) or not trainer.interrupted:
                 raise
             self.checkpointer.signal = signal.SIGINT  # Lightning turns Ctrl-C into an exit
         finally:

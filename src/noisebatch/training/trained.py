@@ -44,7 +44,7 @@ class TrainedModel(nn.Module):
         if issparse(inputs) or self.spec.kind == "sparse":
             inputs = map_tensors(lambda tensor: tensor.to(like.device), self._rows(inputs))
         if isinstance(inputs, np.ndarray):
-            inputs = torch.from_numpy(inputs)
+            inputs = inputs.tolist() if inputs.dtype.kind in "OU" else torch.from_numpy(inputs)
         if self.spec.kind == "image":
             inputs = self._pixels(inputs).to(like.device)
         if self.spec.kind == "text" and not isinstance(inputs, Tensor):
@@ -83,10 +83,14 @@ class TrainedModel(nn.Module):
 
     def _pixels(self, images: Tensor | Sequence[ImageSource]) -> Tensor:
         shape = self.spec.image_shape("this")
-        if isinstance(images, list | tuple):
+        if isinstance(images, list | tuple) and {isinstance(i, ImageSource) for i in images} == {
+            True
+        }:
             return torch.from_numpy(np.stack([decode(i, shape[1], shape[0]) for i in images]))
         if not isinstance(images, Tensor) or images.shape[1:] != shape:
-            raise InputError(f"expected a list of images, or a tensor shaped (N, *{shape})")
+            raise InputError(
+                f"expected a list of files or PIL images, or a tensor shaped (N, *{shape})"
+            )
         if images.is_floating_point():
             if images.min() < 0 or images.max() > 1:
                 raise InputError("floating-point images must lie between 0 and 1, as they are")
