@@ -56,6 +56,11 @@ def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
     try:
         with naming_memory_errors():
             yield folder, list(job.overrides.task)
+    except Stopped as stop:
+        if job.runtime.choices["hydra/launcher"] == "basic":
+            raise
+        # In a process of its own, an exit would leave the launcher without a result.
+        raise NoisebatchError(stop.message) from None
     except _EXPECTED as error:
         if job.mode != RunMode.MULTIRUN:
             _fail(error)
