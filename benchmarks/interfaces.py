@@ -78,7 +78,7 @@ def copies(run, root, count, steps):
 
 
 def commands(work):
-    one_step, sweep = f"{TRAIN} budget.steps=1", f"{TRAIN} -m budget.steps=100 controller.C=16"
+    one_step, sweep = f"{TRAIN} budget.steps=1", f"{TRAIN} budget.steps=100 controller.C=16"
     opening = f"{one_step} data.val_fraction=0.001 data.test_fraction=0"
     (work / "bare.py").write_text("import lightning")
     yield "`--help`", "noisebatch.train --help"
@@ -90,8 +90,8 @@ def commands(work):
         yield f"A run of {steps:,} steps", f"{TRAIN} budget.steps={steps} hydra.run.dir=run{steps}"
         yield "Resuming it, with no step left", f"noisebatch.train resume=run{steps}"
     for count in (3, 30):
-        yield f"A sweep of {count} runs of 100 steps", f"{sweep} seed=range({count})"
-        yield "The same under joblib", f"{sweep} seed=range({count}) hydra/launcher=joblib"
+        yield f"A sweep of {count} runs of 100 steps", f"{sweep} seed=range({count}) -m"
+        yield "The same under joblib", f"{sweep} seed=range({count}) hydra/launcher=joblib -m"
     for count in (2_000, 500_000):
         folder = image_folder(work / f"images{count}", count)
         images = f"{opening} data=image_folder data.path={folder} data.cache=cache"
