@@ -13,7 +13,7 @@ GOALS = ("time", "steps")
 # scale: the largest batch that keeps the accuracy, and the batch at which a step does half of what
 # a noiseless one would.
 SAFE_SHARE, CRITICAL_SHARE = 0.25, 0.5
-ADAM_FACTOR = 2  # the noise scale in Adam's own geometry is about this much larger
+ADAM_FACTOR = 2  # the noise scale in Adam's own geometry is up to this much larger
 LARGEST_CHANGE = 0.02  # of the logarithm of the size, in one step
 TRIAL_STEPS, TRIAL_RATIO = 12, 8
 LARGEST_COST = 16  # times the larger trial batch; timings cannot resolve more
