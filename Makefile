@@ -30,7 +30,7 @@ study: $(INSTALLED)
 rates: $(INSTALLED)
 	$(BIN)/python benchmarks/rates.py
 
-# About two hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
+# About three hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
 # abalone_scale.bz2. FASHION holds Fashion-MNIST's four IDX archives, as Debian's package does.
 FASHION ?= /usr/share/datasets/fashion-mnist
 BENCH = $(BIN)/python benchmarks
