@@ -70,7 +70,7 @@ class ImageFiles:
 
 
 class Decoded(NamedTuple):
-    """`pixels` is empty if the images were only checked."""
+    """The pixels or, if they were not kept, their checksum."""
 
     pixels: Pixels
     checksum: int
@@ -102,9 +102,10 @@ def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
     with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
         for rows, (chunk, found) in zip(chunks, loader, strict=True):
             faults += found
-            checksum = zlib.crc32(chunk.numpy(), checksum)
             if keep:
                 pixels[rows] = chunk.numpy()
+            else:
+                checksum = zlib.crc32(chunk.numpy(), checksum)
             bar.update(len(chunk))
     if faults:
         more = [f"and {len(faults) - MOST_NAMED:,} more"] * (len(faults) > MOST_NAMED)

@@ -16,8 +16,6 @@ def settings_of(config: dict[str, Any]) -> Settings:
     """Dotted keys and their values. A group's own key holds its option: `controller: raw`."""
     settings: Settings = {}
     for group, content in config.items():
-        if group in INCIDENTAL:
-            continue
         if group == "budget" and isinstance(content, dict):
             # One setting, so that 300 steps and 300 seconds are seen to differ.
             limits = (f"{_text(n)} {unit}" for unit, n in content.items() if n is not None)
@@ -30,7 +28,11 @@ def settings_of(config: dict[str, Any]) -> Settings:
                 option = content.pop("_target_", option)
             settings[group] = _text(option)
         settings |= {key: _text(value) for key, value in flatten({group: content}).items()}
-    return {key: value for key, value in settings.items() if key not in INCIDENTAL}
+    return {key: value for key, value in settings.items() if not _is_incidental(key)}
+
+
+def _is_incidental(key: str) -> bool:
+    return key in INCIDENTAL or key.partition(".")[0] in INCIDENTAL
 
 
 def _text(value: Any) -> str:

@@ -4,7 +4,6 @@ import re
 from dataclasses import fields, replace
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
@@ -23,6 +22,7 @@ from noisebatch.ranks import ALONE, Ranks
 from noisebatch.spec import DataSpec
 from noisebatch.training.budget import Budget, Spent
 from noisebatch.training.convex import convex_problem
+from noisebatch.training.host import total_memory
 from noisebatch.training.learner import Learner
 from noisebatch.training.rate import Rate
 from noisebatch.training.task import build_task
@@ -66,7 +66,7 @@ def _check_model_size(settings: Settings, spec: DataSpec) -> None:
     with torch.device("meta"):
         weights = sum(parameter.numel() for parameter in build_model(settings, spec).parameters())
     needed = COPIES_OF_THE_WEIGHTS * weights * torch.float32.itemsize
-    if needed > psutil.virtual_memory().total:
+    if needed > total_memory(torch.device("cpu")):
         raise InputError(
             f"model={settings['model']['name']}: training {weights:,} weights needs "
             f"{needed / 1e9:,.0f} GB, more than there is; make the model or its inputs smaller"

@@ -25,7 +25,8 @@ def save_tensors(content: Any, path: Path) -> None:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind one
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise OSError(cause) from error
 
 
 def load_tensors(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import multiprocessing
 import platform
 import warnings
 
+import psutil
 import torch
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from PIL import Image
@@ -46,6 +47,12 @@ def accelerator(device: Settings) -> str:
         raise InputError("device=mps has no float64; set device.precision=32-true or device=cpu")
     name = _asked_for(device)
     return "cpu" if double and name == "auto" and not torch.cuda.is_available() else name
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return int(psutil.virtual_memory().total)
 
 
 def _quieten_libraries() -> None:

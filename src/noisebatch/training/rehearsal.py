@@ -4,7 +4,6 @@ import math
 import warnings
 from typing import Any
 
-import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -17,6 +16,7 @@ from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.objective import Objective
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.sandbox import sandbox
+from noisebatch.training.host import total_memory
 from noisebatch.training.learner import Learner
 
 TRIAL_EXAMPLES = 8
@@ -76,7 +76,7 @@ class Rehearsal(Callback):
             return min(self.chunk_size, restored or self.chunk_size)
         if not objective.may_chunk:
             needed = example_bytes * self.largest_batch / objective.ranks.count
-            if needed > _memory(learner.device):
+            if needed > total_memory(learner.device):
                 raise InputError(
                     f"a batch of {self.largest_batch:,} needs {needed / 1e9:.0f} GB at once, "
                     "more than there is. Lower it, or accept that chunks change this model, and "
@@ -84,7 +84,7 @@ class Rehearsal(Callback):
                 )
         if restored is not None or not objective.may_chunk:
             return restored
-        fitting = MEMORY_SHARE * _memory(learner.device) / example_bytes
+        fitting = MEMORY_SHARE * total_memory(learner.device) / example_bytes
         if free and learner.device.type == "cpu":
             # Every chunk reads the weights again, so it must be large enough to be worth that.
             weight_bytes = sum(parameter.nbytes for parameter in objective.parameters)
@@ -116,9 +116,3 @@ def _activation_bytes(learner: Learner, batch: Batch) -> int:
     for parameter in learner.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return max(sum(storages.values()), 1)
-
-
-def _memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)

@@ -83,10 +83,9 @@ class TrainedModel(nn.Module):
 
     def _pixels(self, images: Tensor | Sequence[ImageSource]) -> Tensor:
         shape = self.spec.image_shape("this")
-        if isinstance(images, list | tuple) and {isinstance(i, ImageSource) for i in images} == {
-            True
-        }:
-            return torch.from_numpy(np.stack([decode(i, shape[1], shape[0]) for i in images]))
+        listed = images if isinstance(images, list | tuple) else ()
+        if listed and all(isinstance(image, ImageSource) for image in listed):
+            return torch.from_numpy(np.stack([decode(i, shape[1], shape[0]) for i in listed]))
         if not isinstance(images, Tensor) or images.shape[1:] != shape:
             raise InputError(
                 f"expected a list of files or PIL images, or a tensor shaped (N, *{shape})"
