@@ -28,7 +28,7 @@ study: $(INSTALLED)
 	$(BIN)/python -m noisebatch.report $(OUT)
 
 rates: $(INSTALLED)
-	$(BIN)/python benchmarks/rates.py
+	$(BIN)/python benchmarks/convergence/draw.py
 
 # About three hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
 # abalone_scale.bz2. FASHION holds Fashion-MNIST's four IDX archives, as Debian's package does.
@@ -56,8 +56,8 @@ bench: $(INSTALLED)
 	$(BENCH)/efficient.py $(OUT)/efficient $(CIFAR)
 	$(BENCH)/optimizers.py $(OUT)/optimizers "$(FASHION)"
 	$(BENCH)/convex.py "$(LIBSVM)/a9a.bz2"
-	$(BENCH)/linear.py "$(LIBSVM)" --fashion "$(FASHION)"
-	$(BENCH)/linear_scaling.py
+	$(BENCH)/linear_models/speed.py "$(LIBSVM)" --fashion "$(FASHION)"
+	$(BENCH)/linear_models/scaling.py
 
 $(INSTALLED): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import torch
 
-from noisebatch.objective import Objective
-from noisebatch.run_folder import RunFolder
-from noisebatch.training.assembly import build_data, build_model
+from noisebatch.data.module import ResizableData
+from noisebatch.data.preparation import prepare
+from noisebatch.runs.folder import RunFolder
+from noisebatch.training.assembly import build_model, build_splits
+from noisebatch.training.objective import Objective
 from noisebatch.training.task import build_task
 
 PROBES, PROBE_BATCH, MICRO_BATCH = 40, 1024, 64
@@ -25,22 +27,24 @@ def flat(tensors):
 
 def noise_scales(folder):
     settings = RunFolder(folder).read_config()
-    data, fresh = build_data(settings), build_data(settings | {"seed": 1})
+    splits, batch_size = build_splits(settings), settings["controller"]["batch_size"]
+    data, fresh = ResizableData(splits, settings["seed"]), ResizableData(splits, 1)
     torch.manual_seed(0)
-    model = build_model(settings, data.splits.spec)
-    objective = Objective(model, build_task(settings, data.splits.spec).loss)
+    model = build_model(settings, splits.spec)
+    objective = Objective(model, build_task(settings, splits.spec).loss)
     weights, rate = objective.parameters, settings["optimizer"]["lr"]
     optimizer = torch.optim.AdamW(weights, rate)
-    data.batch_size, fresh.batch_size = settings["controller"]["batch_size"], MICRO_BATCH
-    steps, scales = settings["budget"]["samples"] // data.batch_size, []
+    data.resize(batch_size)
+    fresh.resize(MICRO_BATCH)
+    steps, scales = settings["budget"]["samples"] // batch_size, []
 
     def gradient(source):
-        objective.backward(source.prepare(source.draw(), weights[0]))
+        objective.backward(prepare(source.draw().batch, splits.spec, weights[0]))
         return flat(weight.grad for weight in weights)
 
     for step in range(1, steps):
-        share = step / steps
-        optimizer.param_groups[0]["lr"] = rate * min(share / 0.05, (1 - share) / 0.95)
+        progress = step / steps
+        optimizer.param_groups[0]["lr"] = rate * min(progress / 0.05, (1 - progress) / 0.95)
         gradient(data)
         optimizer.step()
         if step % (steps // PROBES) == 0:

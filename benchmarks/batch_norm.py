@@ -11,11 +11,12 @@ import copy
 import sys
 
 import torch
-from application import cifar10
+from harness.application import cifar10
 from torch import nn
 
 from noisebatch import measure_noise
 from noisebatch.data.module import ResizableData
+from noisebatch.data.preparation import prepare
 from noisebatch.models.resnet import ResNet
 
 BATCH, WINDOW = 64, 60
@@ -40,8 +41,8 @@ def main(path=None):
 
     def stream(seed):
         data = ResizableData(splits, seed)
-        data.batch_size = BATCH
-        return lambda: data.prepare(data.draw(), next(model.parameters()))[:2]
+        data.resize(BATCH)
+        return lambda: prepare(data.draw().batch, splits.spec, next(model.parameters()))[:2]
 
     training, fresh, read, true = stream(0), stream(1), 0.0, 0.0
     print("| Steps | Read / true |\n|---|---|")

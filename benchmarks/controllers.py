@@ -10,28 +10,30 @@ Every run has one thread, and the seeds take turns, so that all meet the same ma
 import argparse
 import csv
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from harness.tasks import BATCHES, UNMEASURED, fixed, tasks
 from matplotlib.figure import Figure
-from tasks import BATCHES, UNMEASURED, fixed, tasks
 
-from noisebatch.control.fixed import FixedController
+from noisebatch.control import VarianceController
 
 SEEDS = (0, 1, 2)
 RAMP_DOUBLINGS = 4
 TUNED_ON = ("mlp", "cnn")
 
 
-@dataclass(frozen=True)
-class Ramp(FixedController):
+class Ramp(VarianceController):
     """Doubles the batch every C examples, whatever the noise."""
+
+    @property
+    def bounds(self):
+        return self.batch_size, self.batch_size * 2**RAMP_DOUBLINGS
 
     def start(self):
         return super().start() | {"examples": 0}
 
-    def advance(self, state, seconds):
+    def update(self, state, seen):
         return state | {"examples": state["examples"] + self.size(state)}
 
     def size(self, state):

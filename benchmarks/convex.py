@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from application import run
+from harness.application import run
 from sklearn.linear_model import LogisticRegression
 
-from noisebatch.svmlight import read_svmlight
+from noisebatch.formats.svmlight import read_svmlight
 
 L2 = 1e-3
 

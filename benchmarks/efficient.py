@@ -8,8 +8,8 @@ The reference CNN on CIFAR-10, two seeds, test accuracy. `make study` gives the 
 import sys
 from pathlib import Path
 
-from application import cifar10_settings
-from tasks import UNMEASURED, Task, mean_and_spread
+from harness.application import cifar10_settings
+from harness.tasks import UNMEASURED, Task, mean_and_spread
 
 FIXED = f"experiment=efficient controller=fixed {UNMEASURED}"
 CONSTANT = "schedule=constant"

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import torch
 from lightning import LightningModule, Trainer
-from linear_scaling import synthetic
+from linear_models.scaling import synthetic
 from PIL import Image
 from sklearn.datasets import dump_svmlight_file
 from torch import nn

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from application import run
+from harness.application import run
 
-from noisebatch.run_folder import RunFolder
+from noisebatch.runs.folder import RunFolder
 
 KILLS = 20
 SETTINGS = [

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
-from application import run
+from harness.application import run
 
 
 def resident_megabytes(*overrides):

@@ -8,7 +8,7 @@ An MLP, batch 128, warm-up and linear decay. Each rate is tuned on validation da
 import sys
 from pathlib import Path
 
-from tasks import Task, fashion_settings, fixed, mean_and_spread, tuned_rate
+from harness.tasks import Task, fashion_settings, fixed, mean_and_spread, tuned_rate
 
 SETTINGS = "model=mlp model.widths=[128,128] budget.grad_evals=324000 evaluation.times=1"
 CONTENDERS = {

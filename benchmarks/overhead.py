@@ -17,23 +17,24 @@ import time
 import warnings
 from functools import partial
 
-import textbook
 import torch
 from gns_pytorch import compute_gns
+from harness import textbook
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from torch import nn
 
 from noisebatch import measure_noise
-from noisebatch.batch import Batch
+from noisebatch.data.batch import Batch
+from noisebatch.data.spec import DataSpec
 from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.models.resnet import ResNet
 from noisebatch.models.transformer import Transformer
 from noisebatch.noise.calibration import LONGEST_INTERVAL, SPACING
 from noisebatch.noise.meter import NoiseMeter
-from noisebatch.objective import Objective
-from noisebatch.spec import DataSpec
+from noisebatch.training.chunks import ChunkPlan
 from noisebatch.training.host import keep_freed_memory
+from noisebatch.training.objective import Objective
 
 IMAGES, TEXT = DataSpec("image", [3, 32, 32], 10), DataSpec("text", [64], 96)
 MODELS = {
@@ -71,11 +72,10 @@ def plain(model, chunk):
 def measured(model, chunk):
     if chunk > CHUNK:
         return partial(measure_noise, model, loss_fn)
-    objective = Objective(model, loss_fn)
-    objective.meter, objective.chunk_size = NoiseMeter(), chunk
+    objective, meter = Objective(model, loss_fn, chunks=ChunkPlan(chunk)), NoiseMeter()
     return lambda x, y: (
-        objective.backward(Batch(x, y, torch.arange(len(y)))),
-        objective.meter.read(),
+        objective.backward(Batch(x, y, torch.arange(len(y))), meter=meter),
+        meter.read(),
     )
 
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-from application import cifar10_settings, run
+from harness.application import cifar10_settings, run
 
 BATCHES = (64, 256)
 ROUNDS, STEPS = 3, 26

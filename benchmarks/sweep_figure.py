@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from application import run
+from harness.application import run
 
 from noisebatch.reporting import draw_figure, load_configurations
 

@@ -13,8 +13,8 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
-import textbook
-from application import cifar10, cifar10_settings, run
+from harness import textbook
+from harness.application import cifar10, cifar10_settings, run
 
 ROUNDS = 5
 STEPS = {64: 50, 448: 10}

@@ -12,12 +12,8 @@ import math
 
 import numpy as np
 
-from noisebatch.control.auto import AutoController, best_batch
-from noisebatch.control.curvature import CurvatureController
-from noisebatch.control.kalman import KalmanController
-from noisebatch.control.pid import PIDController
-from noisebatch.control.raw import RawController
-from noisebatch.control.variance import VarianceController
+from noisebatch import control
+from noisebatch.control.auto import best_batch
 from noisebatch.noise.reading import Curvature, Reading
 
 STEPS, MICRO_BATCH = 2000, 16
@@ -42,12 +38,12 @@ def reading_of(generator, gradient, batch, halve=True):
 
 
 def error_and_jitter(controller, ideal, seed):
-    generator, state, sizes = np.random.default_rng(seed), controller.start(), []
+    generator, decider, sizes = np.random.default_rng(seed), control.Decider(controller), []
     for step in range(STEPS):
-        sizes.append(size := controller.size(state))
+        sizes.append(size := decider.batch_size)
         gradient = np.sqrt(SPECTRUM / noise_scale_at(step))
         reading = reading_of(generator, gradient, size, controller.halves_small_batches)
-        state = controller.advance(controller.update(state, reading), math.nan)
+        decider.update(reading)
     ideals = [controller.clamp(ideal(noise_scale_at(step))) for step in range(STEPS)]
     errors, changes = np.log2(np.divide(sizes, ideals)), np.diff(np.log2(sizes))
     changes = np.delete(changes, [range(start, start + 50) for start in (0, 800, 1400)])
@@ -55,10 +51,10 @@ def error_and_jitter(controller, ideal, seed):
 
 
 def figures(kind, C, seeds=range(10), **options):
-    controller = kind(C=C, **BOUNDS | options)
+    controller = kind(**BOUNDS | options | ({"C": C} if C else {}))
 
     def ideal(noise_scale):
-        return C / MICRO_BATCH * noise_scale if kind.follows_C else best_batch(noise_scale, None)
+        return C / MICRO_BATCH * noise_scale if C else best_batch(noise_scale, None)
 
     return np.mean([error_and_jitter(controller, ideal, seed) for seed in seeds], axis=0)
 
@@ -69,18 +65,18 @@ def main():
     )
     print("|---" * 7 + "|")
     kinds = (
-        RawController,
-        VarianceController,
-        CurvatureController,
-        PIDController,
-        KalmanController,
+        control.RawController,
+        control.VarianceController,
+        control.CurvatureController,
+        control.PIDController,
+        control.KalmanController,
     )
     for kind in kinds:
         cells = ["{:.2f} | {:.3f}".format(*figures(kind, C)) for C in (4, 16, 100)]
         print(f"| `{kind.__module__.rpartition('.')[2]}` | {' | '.join(cells)} |")
     print(
         "auto: error {:.2f}, jitter {:.3f}".format(
-            *figures(AutoController, 1, goal="steps", batch_size=16)
+            *figures(control.AutoController, None, goal="steps", batch_size=16)
         )
     )
 

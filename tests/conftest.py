@@ -1,60 +1,27 @@
 import contextlib
-import csv
 import io
 import itertools
-import json
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 # Tests run side by side, and their models are tiny. Subprocesses inherit both settings.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "user")
 
 import pytest
+
+pytest.register_assert_rewrite("support")
+
 import torch
 from hypothesis import settings
+from support.runs import Outcome
 
 from noisebatch import train as entry_point
 from noisebatch.config.command_line import run_command
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
-
-
-@dataclass
-class Outcome:
-    folder: Path
-    status: int = 0
-    stdout: str = ""
-    stderr: str = ""
-
-    @property
-    def summary(self):
-        return json.loads((self.folder / "summary.json").read_text())
-
-    @property
-    def rows(self):
-        with (self.folder / "metrics.csv").open() as file:
-            rows = list(csv.DictReader(file))
-        return [{key: float(value) for key, value in row.items() if value} for row in rows]
-
-    def column(self, name):
-        return [row[name] for row in self.rows if name in row]
-
-    @property
-    def weights(self):
-        return torch.load(self.folder / "model.pt", weights_only=True)
-
-    def assert_same_run_as(self, other):
-        def timeless(rows):
-            return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
-
-        assert timeless(self.rows) == timeless(other.rows)
-        torch.testing.assert_close(self.weights, other.weights, rtol=0, atol=0)
-        for key in ("status", "test_loss", "val_loss", "noise_scale", "grad_evals"):
-            assert self.summary[key] == other.summary[key]
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-defaults: [variance, /hydra/schema/Curvature@_here_, _self_]
+# The settings and their defaults are the class's own fields.
+defaults: [/hydra/schema/CurvatureController@_here_, _self_]
 name: curvature
-_target_: noisebatch.control.curvature.CurvatureController
-every: 25
+_target_: noisebatch.control.CurvatureController

@@ -1,3 +1,4 @@
-defaults: [variance, _self_]
+# The settings and their defaults are the class's own fields.
+defaults: [/hydra/schema/FixedController@_here_, _self_]
 name: fixed
-_target_: noisebatch.control.fixed.FixedController
+_target_: noisebatch.control.FixedController

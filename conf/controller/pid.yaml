@@ -1,6 +1,4 @@
-defaults: [variance, /hydra/schema/PID@_here_, _self_]
+# The settings and their defaults are the class's own fields.
+defaults: [/hydra/schema/PIDController@_here_, _self_]
 name: pid
-_target_: noisebatch.control.pid.PIDController
-kp: 0.02
-ki: 0.028
-kd: 0.005
+_target_: noisebatch.control.PIDController

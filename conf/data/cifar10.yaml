@@ -1,6 +1,6 @@
 defaults: [/hydra/schema/Download@_here_, _self_]
 name: cifar10
-_target_: noisebatch.data.downloads.cifar10
+_target_: noisebatch.data.sources.downloads.cifar10
 path: null
 cache: ~/.cache/noisebatch
 val_fraction: 0.1

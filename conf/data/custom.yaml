@@ -1,4 +1,4 @@
-defaults: [/hydra/schema/OwnData@_here_, _self_]
+defaults: [/hydra/schema/CustomData@_here_, _self_]
 name: custom
 _target_: ???
 path: null

@@ -1,6 +1,6 @@
 defaults: [/hydra/schema/Images@_here_, _self_]
 name: digits
-_target_: noisebatch.data.digits.load
+_target_: noisebatch.data.sources.digits.load
 val_fraction: 0.1
 test_fraction: 0.2
 split_seed: 0

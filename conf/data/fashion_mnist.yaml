@@ -1,3 +1,3 @@
 defaults: [cifar10, _self_]
 name: fashion_mnist
-_target_: noisebatch.data.downloads.fashion_mnist
+_target_: noisebatch.data.sources.downloads.fashion_mnist

@@ -1,6 +1,6 @@
 defaults: [/hydra/schema/ImageFolder@_here_, _self_]
 name: image_folder
-_target_: noisebatch.data.image_folder.load
+_target_: noisebatch.data.sources.image_folder.load
 path: ???
 image_size: 32
 memory_gb: 4

@@ -5,7 +5,7 @@ defaults:
   - override /model: linear
 data:
   name: svmlight
-  _target_: noisebatch.data.sparse.load
+  _target_: noisebatch.data.sources.sparse.load
   path: ???
   val_path: null
   test_path: null

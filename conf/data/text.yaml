@@ -5,7 +5,7 @@ defaults:
   - override /model: transformer
 data:
   name: text
-  _target_: noisebatch.data.text.load
+  _target_: noisebatch.data.sources.text.load
   path: ???
   context: 64
   encoding: utf-8-sig

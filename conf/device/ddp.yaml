@@ -1,5 +1,8 @@
-defaults: [auto, /hydra/schema/DDP@_here_, _self_]
+defaults: [/hydra/schema/DDP@_here_, _self_]
 name: ddp
+precision: ${if_in:${model.name},linear,64-true,32-true}
+threads: null
+chunk_size: null
 accelerator: auto
 # Ranks on each machine.
 devices: 2

@@ -1,3 +1,3 @@
-defaults: [/hydra/schema/OwnOrAuto@_here_, _self_]
+defaults: [/hydra/schema/CustomOrAuto@_here_, _self_]
 name: auto
 _target_: null

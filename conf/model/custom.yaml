@@ -1,3 +1,3 @@
-defaults: [/hydra/schema/Own@_here_, _self_]
+defaults: [/hydra/schema/Custom@_here_, _self_]
 name: custom
 _target_: ???

@@ -1,4 +1,4 @@
 defaults: [/hydra/schema/Schedule@_here_, _self_]
 name: constant
-_target_: noisebatch.training.schedules.Constant
+_target_: noisebatch.training.rates.schedules.Constant
 warmup: 0

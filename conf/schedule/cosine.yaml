@@ -1,3 +1,3 @@
 defaults: [linear, _self_]
 name: cosine
-_target_: noisebatch.training.schedules.Cosine
+_target_: noisebatch.training.rates.schedules.Cosine

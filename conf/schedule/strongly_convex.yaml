@@ -1,5 +1,5 @@
 defaults: [/hydra/schema/StronglyConvexSchedule@_here_, _self_]
 name: strongly_convex
-_target_: noisebatch.training.schedules.StronglyConvex
+_target_: noisebatch.training.rates.schedules.StronglyConvex
 smoothness: null
 convexity: null

@@ -4,25 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from noisebatch.callbacks.adaptive import AdaptiveBatch as AdaptiveBatch
-    from noisebatch.callbacks.monitor import NoiseMonitor as NoiseMonitor
-    from noisebatch.measure import measure_noise as measure_noise
+    from noisebatch.integrations.lightning.adaptive import AdaptiveBatch as AdaptiveBatch
+    from noisebatch.integrations.lightning.monitor import NoiseMonitor as NoiseMonitor
+    from noisebatch.integrations.measure import measure_noise as measure_noise
     from noisebatch.noise.reading import Reading as Reading
     from noisebatch.training.trained import load_model as load_model
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
-    "AdaptiveBatch": "noisebatch.callbacks.adaptive",
-    "NoiseMonitor": "noisebatch.callbacks.monitor",
+    "AdaptiveBatch": "noisebatch.integrations.lightning.adaptive",
+    "NoiseMonitor": "noisebatch.integrations.lightning.monitor",
     "Reading": "noisebatch.noise.reading",
-    "measure_noise": "noisebatch.measure",
+    "measure_noise": "noisebatch.integrations.measure",
     "load_model": "noisebatch.training.trained",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("optim", "linear"):
+    if name in ("control", "linear", "optim"):
         return import_module(f"noisebatch.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'noisebatch' has no attribute {name!r}")

@@ -1,8 +1,11 @@
-"""Errors whose message is all that a user needs; the entry points print them as one line."""
+"""Errors whose message is all that a user needs, and the requirements on values that raise them."""
 
+import math
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 # Each stops a run between two steps. submitit has Slurm send SIGUSR2 shortly before a time limit.
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
@@ -36,7 +39,7 @@ class Stopped(SystemExit):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On the CPU, torch has no error type for it."""
+    """Whether an allocation failed. On the CPU, only the message tells."""
     phrases = ("DefaultCPUAllocator", "out of memory", "bad_alloc")
     known = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return known or any(phrase in str(error) for phrase in phrases)
@@ -44,9 +47,44 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def naming_memory_errors() -> Iterator[None]:
+    """Turn a failed allocation into `OutOfMemory`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemory(f"the model or the data does not fit in memory: {error}") from error
+
+
+class Requirement(NamedTuple):
+    """What a value must be, in words and as a test."""
+
+    words: str
+    holds: Callable[[Any], bool]
+
+    def check(self, **values: Any) -> None:
+        for name, value in values.items():
+            if not self.holds(value):
+                raise InputError(f"{name} must be {self.words}, not {value!r}")
+
+
+def number(words: str, holds: Callable[[Any], bool]) -> Requirement:
+    return Requirement(words, lambda value: isinstance(value, Real) and holds(value))
+
+
+def between(lowest: float, highest: float) -> Requirement:
+    return number(f"from {lowest} to {highest}", lambda value: lowest <= value <= highest)
+
+
+def whole_from(lowest: int) -> Requirement:
+    words = f"a whole number of at least {lowest}"
+    return number(words, lambda value: value >= lowest and isinstance(value, Integral))
+
+
+def one_of(*choices: str | None) -> Requirement:
+    return Requirement(f"one of {', '.join(map(str, choices))}", lambda value: value in choices)
+
+
+POSITIVE = number("positive and finite", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = number("finite and at least 0", lambda value: 0 <= value < math.inf)
+FRACTION = number("in [0, 1)", lambda value: 0 <= value < 1)

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from noisebatch.config.startup import preload
 from noisebatch.errors import InputError
-from noisebatch.startup import preload
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,18 +3,20 @@
 import hydra
 from omegaconf import DictConfig
 
-from noisebatch.config import solve_schema
-from noisebatch.config.command_line import CONF, hydra_job, run_command
-from noisebatch.startup import preload
+from noisebatch.config.build import CONF
+from noisebatch.config.check import checked_settings
+from noisebatch.config.command_line import hydra_job, run_command
+from noisebatch.config.startup import preload
+from noisebatch.config.store import register
 
-solve_schema.register()
+register()
 
 
 @hydra.main(config_path=str(CONF), config_name="solve", version_base="1.3")
 def main(config: DictConfig) -> float:
     """Returns the objective."""
     with hydra_job() as (folder, overrides):
-        settings = solve_schema.checked_settings(config)
+        settings = checked_settings(config)
         with folder.claimed(new=True):
             # Numba and scikit-learn take a second to import, so they wait for sound settings.
             preload("noisebatch.linear.run")

@@ -6,14 +6,15 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig
 
-from noisebatch.config import schema
-from noisebatch.config.check import checked_settings, resumed_settings
-from noisebatch.config.command_line import CONF, hydra_job, run_command
-from noisebatch.launch import node_rank, train_on_ranks
-from noisebatch.run_folder import RunFolder
-from noisebatch.startup import preload
+from noisebatch.config.build import CONF
+from noisebatch.config.check import resumed_settings, training_settings
+from noisebatch.config.command_line import hydra_job, run_command
+from noisebatch.config.startup import preload
+from noisebatch.config.store import register
+from noisebatch.runs.folder import RunFolder
+from noisebatch.training.launch import node_rank, train_on_ranks
 
-schema.register()
+register()
 
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
@@ -26,7 +27,7 @@ def main(config: DictConfig) -> float:
 def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
     new = config.resume is None
     if new:
-        settings = checked_settings(config)
+        settings = training_settings(config)
     else:
         folder = RunFolder(Path(config.resume).expanduser().absolute())
         settings = resumed_settings(folder.read_training_config(), config, overrides)

@@ -2,26 +2,45 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from noisebatch.errors import InputError, NoisebatchError
 
 Settings = dict[str, Any]
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the folder inside the package; a checkout has it at the top.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+
+@cache
+def built_in_target(group: str, option: str) -> str | None:
+    """Where the code of one of our options is today. A run stores only the option's name."""
+    path = CONF / group / f"{option}.yaml"
+    node: Any = yaml.safe_load(path.read_bytes()) if path.is_file() else {}
+    target = str(node.get(group, node).get("_target_"))
+    return target if target.startswith("noisebatch.") else None
 
 
 def factory(node: Settings, key: str, skip: Collection[str] = ()) -> Any:
     """The node's `_target_`, with its other keys bound as arguments."""
     arguments = {name: value for name, value in node.items() if name not in ("name", *skip)}
+    if "_target_" not in node:
+        arguments["_target_"] = built_in_target(key, node["name"])
+        if arguments["_target_"] is None:
+            raise InputError(f"{key}={node['name']} does not exist in this noisebatch")
     try:
         return instantiate(arguments, _partial_=True, _convert_="all")
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise InputError(f"{key}._target_: cannot load {node['_target_']}: {cause}") from error
+        raise InputError(f"{key}._target_: cannot load {arguments['_target_']}: {cause}") from error
 
 
 def build(settings: Settings, key: str, *args: Any, skip: Collection[str] = (), **more: Any) -> Any:
@@ -30,8 +49,8 @@ def build(settings: Settings, key: str, *args: Any, skip: Collection[str] = (), 
 
 
 @contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Whatever the user's own code raises while a run is set up is a matter of their input."""
+def as_input_error(culprit: str) -> Iterator[None]:
+    """Turn whatever the user's own code raises, while a run is set up, into an `InputError`."""
     try:
         yield
     except NoisebatchError:
@@ -40,9 +59,9 @@ def blaming(culprit: str) -> Iterator[None]:
         raise InputError(f"{culprit}: {type(error).__name__}: {error}") from error
 
 
-def build_own(node: Settings, key: str, skip: Collection[str] = ()) -> Any:
+def build_custom(node: Settings, key: str, skip: Collection[str] = ()) -> Any:
     """Call a `_target_` that the user named."""
     if not isinstance(node, dict) or "_target_" not in node:
         raise InputError(f"{key} needs a _target_")
-    with blaming(f"{key}._target_={node['_target_']}"):
+    with as_input_error(f"{key}._target_={node['_target_']}"):
         return factory(node, key, skip)()

@@ -3,12 +3,12 @@
 import difflib
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from noisebatch.config import schema
-from noisebatch.config.build import Settings, build
+from noisebatch.config.build import Settings, built_in_target, factory
+from noisebatch.config.store import TakesArguments
 from noisebatch.errors import InputError
 
 DEFAULT_STEPS = 300
@@ -16,25 +16,39 @@ FREE_ON_RESUME = ("device.chunk_size", "device.threads", "progress_bar")
 
 
 def checked_settings(config: DictConfig) -> Settings:
-    """The config as plain data, with its defaults filled in and its path made absolute."""
+    """The config as plain data, with its paths made absolute."""
     check_node(config, "")
-    settings: Any = OmegaConf.to_container(config, resolve=True)
+    settings = cast(Settings, OmegaConf.to_container(config, resolve=True))
+    data = settings["data"]
+    for key in ("path",) if data.get("name") == "custom" else ("path", "val_path", "test_path"):
+        if data.get(key) is not None:
+            data[key] = str(Path(data[key]).expanduser().absolute())
+            if not Path(data[key]).exists():
+                raise InputError(f"data.{key}: {data[key]} does not exist")
+    return settings
+
+
+def training_settings(config: DictConfig) -> Settings:
+    """The same for a training run, with its defaults filled in and no module of ours named."""
+    settings = checked_settings(config)
     if not any(settings["budget"].values()):
         settings["budget"]["steps"] = DEFAULT_STEPS
     data = settings["data"]
     if data["val_fraction"] + data["test_fraction"] >= 1:
         raise InputError("data.val_fraction and data.test_fraction must add up to less than 1")
-    for key in ("path", "val_path", "test_path"):
-        if data.get(key) is not None and (key == "path" or data["name"] != "custom"):
-            data[key] = str(Path(data[key]).expanduser().absolute())
-            if not Path(data[key]).exists():
-                raise InputError(f"data.{key}: {data[key]} does not exist")
     schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]
     if schedule in ("convex", "strongly_convex") and optimizer != "sgd":
         raise InputError(f"schedule={schedule} is a rule for optimizer=sgd, not for {optimizer}")
-    build(settings, "controller", micro_batch=settings["noise"]["micro_batch"])
-    checked: Settings = settings
-    return checked
+    for group, node in settings.items():
+        target = node.get("_target_") if isinstance(node, dict) else None
+        if target is not None and target == built_in_target(group, node["name"]):
+            del node["_target_"]
+    make_controller = factory(settings["controller"], "controller")
+    try:
+        make_controller(micro_batch=settings["noise"]["micro_batch"])
+    except InputError as error:  # a controller checks its own arguments, and names them first
+        raise InputError(f"controller.{error}") from None
+    return settings
 
 
 def resumed_settings(stored: Settings, config: DictConfig, overrides: list[str]) -> Settings:
@@ -47,8 +61,7 @@ def resumed_settings(stored: Settings, config: DictConfig, overrides: list[str])
             OmegaConf.update(settings, key, OmegaConf.select(config, key))
         elif key != "resume":
             raise InputError(f"resume continues with the run's own settings; drop {override}")
-    resumed: Any = OmegaConf.to_container(settings)
-    return dict(resumed)
+    return cast(Settings, OmegaConf.to_container(settings))
 
 
 def check_node(node: DictConfig, prefix: str) -> None:
@@ -58,7 +71,7 @@ def check_node(node: DictConfig, prefix: str) -> None:
     known = {field.name: field for field in fields(kind)}
     if missing := [key for key in known if OmegaConf.is_missing(node, key)]:
         raise InputError(f"{prefix}{missing[0]} must be set: add {prefix}{missing[0]}=...")
-    takes_arguments = issubclass(kind, schema.Own) and node._target_ is not None
+    takes_arguments = issubclass(kind, TakesArguments) and node._target_ is not None
     for key in map(str, node):
         if key not in known and not takes_arguments:
             raise InputError(unknown_key(f"{prefix}{key}", [prefix + name for name in known]))
@@ -66,11 +79,9 @@ def check_node(node: DictConfig, prefix: str) -> None:
         value = node[key]
         if isinstance(value, DictConfig):
             check_node(value, f"{prefix}{key}.")
-        elif field.metadata and value is not None:
-            items = value if isinstance(value, ListConfig) else [value]
-            if not all(map(field.metadata["holds"], items)):
-                requirement = field.metadata["requirement"]
-                raise InputError(f"{prefix}{key} must be {requirement}, not {value}")
+        elif (requirement := field.metadata.get("requirement")) and value is not None:
+            for item in value if isinstance(value, ListConfig) else [value]:
+                requirement.check(**{prefix + key: item})
 
 
 def unknown_key(key: str, known: list[str]) -> str:

@@ -13,15 +13,12 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from noisebatch.config import schema
 from noisebatch.config.check import unknown_key
+from noisebatch.config.store import TakesArguments
 from noisebatch.errors import InputError, NoisebatchError, Stopped, naming_memory_errors
-from noisebatch.run_folder import RunFolder
+from noisebatch.runs.folder import RunFolder
 
 _EXPECTED = (NoisebatchError, HydraException, OmegaConfBaseException, OSError)
-_PACKAGE = Path(__file__).parents[1]
-# A wheel carries the folder inside the package; a checkout has it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 
 def run_command(main: Callable[[], object]) -> None:
@@ -41,7 +38,7 @@ def run_command(main: Callable[[], object]) -> None:
 
 
 def _stop(number: int, _: object) -> None:
-    """An error makes a launcher end its jobs, which a plain death would leave running."""
+    """Raise, so that a launcher ends its jobs, which a plain death would leave running."""
     raise Stopped("stopped by SIGTERM", number)
 
 
@@ -95,7 +92,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
         key = str(cause.full_key)
         prefix = key.removesuffix(str(cause.key))
-        if isinstance(cause.object_type, type) and issubclass(cause.object_type, schema.Own):
+        if isinstance(cause.object_type, type) and issubclass(cause.object_type, TakesArguments):
             return f"{key} is not a setting; write +{key}=... to pass it to {prefix}_target_"
         return unknown_key(key, [f"{prefix}{name}" for name in cause.parent_node])
     if isinstance(cause, OmegaConfBaseException):

@@ -3,16 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from noisebatch.control.base import Controller, State
-from noisebatch.control.tracking import NoiseTracker, clip
-from noisebatch.errors import InputError
-from noisebatch.noise.reading import Reading
+from noisebatch.control.base import BoundedController, Observation, State
+from noisebatch.control.estimators import clip
+from noisebatch.errors import POSITIVE, one_of
 
-GOALS = ("time", "steps")
 # These three were chosen on the benchmark's mlp and cnn tasks. The first two are parts of the noise
 # scale: the largest batch that keeps the accuracy, and the batch at which a step does half of what
 # a noiseless one would.
-SAFE_SHARE, CRITICAL_SHARE = 0.25, 0.5
+SAFE_FRACTION, CRITICAL_FRACTION = 0.25, 0.5
 ADAM_FACTOR = 2  # the noise scale in Adam's own geometry is up to this much larger
 LARGEST_CHANGE = 0.02  # of the logarithm of the size, in one step
 TRIAL_STEPS, TRIAL_RATIO = 12, 8
@@ -24,14 +22,15 @@ def best_batch(noise_scale: float, step_cost: float | None, normalized: bool = F
 
     With a critical batch c, a batch B makes progress B / (B + c) in a time of step_cost + B.
     """
-    noise_scale *= ADAM_FACTOR if normalized else 1
+    if normalized:
+        noise_scale *= ADAM_FACTOR
     if step_cost is None:
-        return SAFE_SHARE * noise_scale
-    return math.sqrt(CRITICAL_SHARE * noise_scale * step_cost)
+        return SAFE_FRACTION * noise_scale
+    return math.sqrt(CRITICAL_FRACTION * noise_scale * step_cost)
 
 
-@dataclass(frozen=True)
-class AutoController(Controller):
+@dataclass(frozen=True, kw_only=True)
+class AutoController(BoundedController):
     """Moves towards `best_batch`: by 10% a step at most to begin with, and soon by 2%.
 
     For the goal `time`, the first steps take turns between two sizes and are timed. They are taken
@@ -47,35 +46,31 @@ class AutoController(Controller):
     goal: str = "time"
     step_cost: float | None = None
 
-    follows_C = False
     measure_every = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.goal not in GOALS:
-            raise InputError(f"controller.goal must be time or steps, not {self.goal}")
+        one_of("time", "steps").check(goal=self.goal)
+        if self.step_cost is not None:
+            POSITIVE.check(step_cost=self.step_cost)
 
     def start(self) -> State:
-        trials = TRIAL_STEPS * (self.goal == "time")
+        trials = TRIAL_STEPS if self.goal == "time" else 0
         times = {"trials_left": trials, "small_seconds": math.inf, "large_seconds": math.inf}
-        return super().start() | NoiseTracker()._asdict() | times | {"moves": 0}
-
-    def update(self, state: State, reading: Reading) -> State:
-        return state | NoiseTracker.within(state).update(reading)._asdict()
+        return super().start() | times | {"moves": 0}
 
     def is_timing(self, state: State) -> bool:
         return state["trials_left"] > 0
 
-    def advance(self, state: State, seconds: float) -> State:
+    def update(self, state: State, seen: Observation) -> State:
         if left := state["trials_left"]:
             # The fastest trial is the one that nothing else disturbed.
             key = "large_seconds" if left % 2 else "small_seconds"
-            return state | {key: min(state[key], seconds), "trials_left": left - 1}
-        noise_scale = NoiseTracker.within(state).noise_scale
-        if math.isnan(noise_scale):
+            return state | {key: min(state[key], seen.seconds), "trials_left": left - 1}
+        if math.isnan(seen.noise_scale):
             return state
         cost = self.costs(state).get("step_cost")
-        target = best_batch(noise_scale, cost, self.normalized)
+        target = best_batch(seen.noise_scale, cost, seen.normalized)
         if cost is None:
             # Once SGD stalls, the noise scale falls with the batch, and would drag it ever lower.
             target = max(target, self.batch_size)

@@ -1,78 +1,81 @@
-"""What every controller has: settings, bounds, and a pure update of its state."""
+"""What every controller has: settings, and a pure update of its state."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 from noisebatch.control.coupling import COUPLINGS
-from noisebatch.errors import InputError
+from noisebatch.control.estimators import Estimate, KalmanFilter, MovingAverages
+from noisebatch.errors import FRACTION, POSITIVE, InputError, one_of, whole_from
 from noisebatch.noise.reading import Reading
 
 # Named numbers, which go into checkpoints as they are. "size" is the batch size before rounding.
 State = dict[str, float]
 
 
-@dataclass(frozen=True)
+class Observation(NamedTuple):
+    """What a controller is told after a step.
+
+    Attributes:
+        reading: None if the step was not measured.
+        noise_scale: the decider's estimate, which includes the reading. NaN while there is none.
+        seconds: the step's time, which is known only while the controller `is_timing`.
+        normalized: the optimizer divides by the gradient's size, as Adam does.
+    """
+
+    reading: Reading | None
+    noise_scale: float
+    seconds: float = math.nan
+    normalized: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Controller(ABC):
     """Chooses the batch size.
 
     Attributes:
-        C: how much noise to average away; the batch aims at C / micro_batch times the noise scale.
         batch_size: the first batch.
-        smoothing: the part of the old value that each moving average keeps.
+        smoothing: the part of the old value that each moving average keeps. With None, a Kalman
+            filter estimates the noise scale.
         coupling: how the learning rate follows the batch; see `rate_gain`.
-        normalized: the optimizer divides by the gradient's size, as Adam does.
     """
 
-    C: float = 100.0
     batch_size: int = 64
-    min_batch: int = 16
-    max_batch: int = 512
-    smoothing: float = 0.8
-    micro_batch: int = 16
+    smoothing: float | None = None
     coupling: str = "none"
-    normalized: bool = False
+    micro_batch: int = 16
 
-    SIZES: ClassVar[tuple[str, ...]] = ("batch_size", "min_batch", "max_batch")
-    adapts: ClassVar[bool] = True
     measure_every: ClassVar[int] = 1
-    follows_C: ClassVar[bool] = True
     halves_small_batches: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if not 0 < self.C < math.inf:
-            raise InputError(f"controller.C must be positive and finite, not {self.C}")
-        if not 0 <= self.smoothing < 1:
-            raise InputError(f"controller.smoothing must be in [0, 1), not {self.smoothing}")
-        if self.coupling not in COUPLINGS:
-            choices = ", ".join(COUPLINGS)
-            raise InputError(f"controller.coupling must be one of {choices}, not {self.coupling}")
-        if self.batch_size < 1:
-            raise InputError(f"controller.batch_size must be at least 1, not {self.batch_size}")
-        if self.min_batch < 1:
-            raise InputError(f"controller.min_batch must be at least 1, not {self.min_batch}")
-        if self.min_batch > self.max_batch:
-            raise InputError(
-                f"controller.min_batch ({self.min_batch}) is above "
-                f"controller.max_batch ({self.max_batch})"
-            )
+        whole_from(1).check(batch_size=self.batch_size, micro_batch=self.micro_batch)
+        one_of(*COUPLINGS).check(coupling=self.coupling)
+        if self.smoothing is not None:
+            FRACTION.check(smoothing=self.smoothing)
+
+    def first_estimate(self) -> Estimate:
+        """The estimator of the noise scale that this controller acts on, before any reading."""
+        return KalmanFilter() if self.smoothing is None else MovingAverages(self.smoothing)
 
     def start(self) -> State:
         return {"size": self.first_size}
 
     @abstractmethod
-    def update(self, state: State, reading: Reading) -> State: ...
+    def update(self, state: State, seen: Observation) -> State:
+        """The state after a step, measured or not."""
 
-    def advance(self, state: State, seconds: float) -> State:
-        """After every step, measured or not. `seconds` is known only while `is_timing`."""
-        return state
+    def size(self, state: State) -> int:
+        """The batch to draw next."""
+        return round(state["size"])
 
     def is_timing(self, state: State) -> bool:
+        """Whether the next step is a trial, whose time `update` needs."""
         return False
 
     def costs(self, state: State) -> dict[str, float]:
-        """What the timings showed."""
+        """What the trials showed."""
         return {}
 
     @property
@@ -80,31 +83,98 @@ class Controller(ABC):
         """The steps between probes of the curvature; 0 for none."""
         return 0
 
-    def size(self, state: State) -> int:
-        """The batch to draw: a size that the user named, or else whole micro-batches."""
-        size = round(state["size"])
-        named = state["size"] == self.batch_size or size in (self.min_batch, self.max_batch)
-        if size >= self.micro_batch and not named:
-            size = self.micro_batch * round(state["size"] / self.micro_batch)
-        return int(self.clamp(max(size, 2)))  # one example would give no reading to grow on
-
-    @property
-    def first_size(self) -> float:
-        """The batch that the learning rate belongs to."""
-        return self.clamp(self.batch_size) if self.adapts else self.batch_size
-
     @property
     def bounds(self) -> tuple[int, int]:
         """The smallest and the largest batch that it can choose."""
-        return (self.min_batch, self.max_batch) if self.adapts else (self.batch_size,) * 2
+        return self.batch_size, self.batch_size
+
+    @property
+    def first_size(self) -> float:
+        return self.clamp(self.batch_size)
+
+    def clamp(self, size: float) -> float:
+        smallest, largest = self.bounds
+        return min(max(size, smallest), largest)
+
+    def up_to(self, largest: int) -> Self:
+        """The same controller with no size above `largest`."""
+        return replace(self, batch_size=min(self.batch_size, largest))
+
+    def in_multiples_of(self, batch: int) -> Self:
+        """The same controller for a job whose steps are made of whole batches of this size."""
+        return replace(self, batch_size=batch * max(round(self.batch_size / batch), 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoundedController(Controller):
+    """A controller that moves the batch between two bounds.
+
+    Attributes:
+        unit: sizes are rounded to multiples of this; by default, of the micro-batch.
+    """
+
+    min_batch: int = 16
+    max_batch: int = 512
+    unit: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_from(1).check(min_batch=self.min_batch, max_batch=self.max_batch)
+        if self.max_batch < self.min_batch:
+            raise InputError(f"max_batch ({self.max_batch}) is below min_batch ({self.min_batch})")
+
+    def size(self, state: State) -> int:
+        """A size that the user named, or else whole units."""
+        size, unit = round(state["size"]), self.unit or self.micro_batch
+        named = state["size"] == self.batch_size or size in self.bounds
+        if size >= unit and not named:
+            size = unit * round(state["size"] / unit)
+        return int(self.clamp(max(size, 2)))  # one example would give no reading to grow on
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.min_batch, self.max_batch
 
     @property
     def ceiling(self) -> int:
         """Where the batch comes to rest when the noise asks for ever more."""
         return self.max_batch
 
-    def clamp(self, size: float) -> float:
-        return min(max(size, self.min_batch), self.max_batch)
+    def up_to(self, largest: int) -> Self:
+        low, high = (min(bound, largest) for bound in self.bounds)
+        return replace(super().up_to(largest), min_batch=low, max_batch=high)
+
+    def in_multiples_of(self, batch: int) -> Self:
+        """It starts at `batch`, or at the first multiple that `min_batch` allows."""
+        if self.max_batch < batch:
+            raise InputError(
+                f"max_batch ({self.max_batch}) is below the batch that you train with ({batch})"
+            )
+        high = self.max_batch // batch * batch
+        low = min(math.ceil(self.min_batch / batch) * batch, high)
+        return replace(self, batch_size=low, min_batch=low, max_batch=high, unit=batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProportionalController(BoundedController):
+    """A controller that aims at C / micro_batch times the noise scale.
+
+    Attributes:
+        C: how much noise to average away.
+    """
+
+    C: float = 100.0
+    smoothing: float = 0.8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        POSITIVE.check(C=self.C)
+        FRACTION.check(smoothing=self.smoothing)
+
+    @property
+    def multiple(self) -> float:
+        """The batch that it aims at, over the noise scale."""
+        return self.C / self.micro_batch
 
     def blend(self, size: float, target: float) -> float:
         return self.smoothing * size + (1 - self.smoothing) * self.clamp(target)

@@ -1,8 +1,14 @@
 """How the learning rate follows the batch."""
 
 import math
+from collections.abc import Collection
 
 COUPLINGS = ("none", "linear", "sqrt", "noise")
+
+
+def takes_normalized_steps(options: Collection[str]) -> bool:
+    """Whether an optimizer with these options divides by the gradient's size, as Adam does."""
+    return "eps" in options or "betas" in options
 
 
 def rate_gain(
@@ -20,5 +26,8 @@ def rate_gain(
         return math.sqrt(batch / start)
     if coupling == "none" or math.isnan(noise_scale):
         return 1.0
-    gain = (1 + noise_scale / start) / (1 + noise_scale / batch)
+    if math.isinf(noise_scale):
+        gain = batch / start
+    else:
+        gain = (1 + noise_scale / start) / (1 + noise_scale / batch)
     return math.sqrt(gain) if normalized else gain

@@ -1,15 +1,12 @@
 """No control: the baseline."""
 
-from noisebatch.control.base import Controller, State
-from noisebatch.noise.reading import Reading
+from noisebatch.control.base import Controller, Observation, State
 
 
 class FixedController(Controller):
-    """Always `batch_size`, whatever the bounds. Noise is still measured."""
+    """Always `batch_size`. Noise is still measured."""
 
-    adapts = False
-
-    def update(self, state: State, reading: Reading) -> State:
+    def update(self, state: State, seen: Observation) -> State:
         return state
 
     def size(self, state: State) -> int:

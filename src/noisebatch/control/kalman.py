@@ -1,26 +1,21 @@
-"""The rule on a filtered noise scale."""
+"""The default controller's target, on a filtered noise scale."""
 
-from noisebatch.control.base import Controller, State
-from noisebatch.control.tracking import NoiseTracker, is_informative
-from noisebatch.noise.reading import Reading
+from noisebatch.control.base import Observation, ProportionalController, State
+from noisebatch.control.estimators import Estimate, KalmanFilter, is_informative
 
 
-class KalmanController(Controller):
+class KalmanController(ProportionalController):
     """As `variance`, with a Kalman filter in place of the moving averages.
 
     The filter trusts a reading as far as its batch allows, and speeds up after a jump.
     """
 
-    def start(self) -> State:
-        return super().start() | NoiseTracker()._asdict()
+    def first_estimate(self) -> Estimate:
+        return KalmanFilter()
 
-    def update(self, state: State, reading: Reading) -> State:
-        tracker = NoiseTracker.within(state).update(reading)
-        if not is_informative(reading):
+    def update(self, state: State, seen: Observation) -> State:
+        if seen.reading is None or not is_informative(seen.reading):
             return state
-        target = self.C / self.micro_batch * tracker.noise_scale
+        target = self.clamp(self.multiple * seen.noise_scale)
         kept = self.smoothing**2  # the filter has done most of the smoothing
-        return {
-            "size": state["size"] ** kept * self.clamp(target) ** (1 - kept),
-            **tracker._asdict(),
-        }
+        return {"size": state["size"] ** kept * target ** (1 - kept)}

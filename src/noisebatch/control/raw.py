@@ -1,12 +1,12 @@
-"""The rule as published, kept to reproduce the reference study."""
+"""The controller as published, kept to reproduce the reference study."""
 
 import math
 
-from noisebatch.control.base import Controller, State
-from noisebatch.noise.reading import SNR_EPSILON, Reading
+from noisebatch.control.base import Observation, ProportionalController, State
+from noisebatch.noise.reading import SNR_EPSILON
 
 
-class RawController(Controller):
+class RawController(ProportionalController):
     """next = b · floor((smoothing · B + (1 − smoothing) · clamp(C σ̂² / (‖ḡ‖² + ε))) / b).
 
     Its defects are kept: a batch of one micro-batch reads no variance and stays there, small
@@ -17,11 +17,13 @@ class RawController(Controller):
 
     @property
     def ceiling(self) -> int:
-        # It grows only while a step's gain, (1 − smoothing) (max_batch − B), is a micro-batch.
+        # It grows only while a step's growth, (1 − smoothing) (max_batch − B), is a micro-batch.
         last_to_grow = self.max_batch - self.micro_batch / (1 - self.smoothing) + 1e-6
         return int(self.clamp(self.micro_batch * (last_to_grow // self.micro_batch + 1)))
 
-    def update(self, state: State, reading: Reading) -> State:
+    def update(self, state: State, seen: Observation) -> State:
+        if (reading := seen.reading) is None:
+            return state
         target = self.C * reading.grad_variance / (reading.grad_norm**2 + SNR_EPSILON)
         if not (math.isfinite(target) and math.isfinite(reading.grad_norm)):
             return state

@@ -32,9 +32,15 @@ class NoiseHistory:
         self.examples, self.readings = Counter(examples), readings
 
     def add(self, noise_scale: float, examples: int) -> None:
-        if not math.isnan(noise_scale):
+        if math.isinf(noise_scale):  # noise dominates, so it counts as all the examples read
+            noise_scale = self.examples.total() + examples
+        if noise_scale > 0:
             self.examples[round(BINS_PER_DOUBLING * math.log2(noise_scale))] += examples
             self.readings += 1
+
+    @property
+    def mean_batch(self) -> float:
+        return self.examples.total() / max(self.readings, 1)
 
     @property
     def median(self) -> float:
@@ -54,7 +60,10 @@ def recommend(
     rate_batch: float,
     normalized: bool,
 ) -> Recommendation | None:
-    """`rate` is taken to suit `rate_batch`. `normalized` is as for `rate_gain`."""
+    """The batch for a noise scale, with a rate carried over from `rate_batch`.
+
+    `normalized` is as for `rate_gain`.
+    """
     if math.isnan(noise_scale):
         return None
     best = max(best_batch(noise_scale, step_cost, normalized), SMALLEST_BATCH)
@@ -63,4 +72,4 @@ def recommend(
     batch, high = (min(size, population or size) for size in (batch, 2 * batch))
     if rate is not None:
         rate *= rate_gain("noise", rate_batch, batch, noise_scale, normalized)
-    return Recommendation(batch, -(-batch // 2), high, rate and float(f"{rate:.2g}"))
+    return Recommendation(batch, math.ceil(batch / 2), high, rate and float(f"{rate:.2g}"))

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisebatch.batch import Batch
-from noisebatch.order import Ids, Order
-from noisebatch.ranks import ALONE, Ranks
-from noisebatch.tensors.groups import Groups
+from noisebatch.data.batch import Batch
+from noisebatch.data.order import Ids, Order
+from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.ranks import ALONE, Ranks
 
 
 class MemorySplit:
@@ -38,7 +38,7 @@ class MemorySplit:
         )
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
-        for rows in list(Groups(self.size, size))[ranks.index :: ranks.count]:
+        for rows in list(Partition(self.size, size))[ranks.index :: ranks.count]:
             yield self.fetch(torch.arange(rows.start, rows.stop))
 
     def fingerprint(self) -> str:

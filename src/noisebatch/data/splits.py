@@ -6,16 +6,16 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from noisebatch.batch import Batch
+from noisebatch.data.batch import Batch
+from noisebatch.data.order import Ids, Order
+from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.order import Ids, Order
-from noisebatch.ranks import ALONE, Ranks
-from noisebatch.spec import DataSpec
+from noisebatch.tensors.ranks import ALONE, Ranks
 
 
 class Reader(Protocol):
     def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
-        """This rank's part of the next examples of an endless series of passes, and its place.
+        """This rank's part of the next examples of an endless series of epochs, and its place.
 
         Where it can, a rank gets whole `unit`s, so that the micro-batches are those of one process.
         """
@@ -27,10 +27,10 @@ class Split(Protocol):
         """None for a stream."""
 
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Reader:
-        """Shuffled passes, starting after `position` examples."""
+        """Shuffled epochs, starting after `position` examples."""
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
-        """This rank's batches of one pass, in order."""
+        """This rank's batches of one epoch, in order."""
 
     def fingerprint(self) -> str:
         """Changes when the data does, as far as that can be told cheaply."""

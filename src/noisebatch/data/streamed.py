@@ -1,6 +1,6 @@
 """Data that is read as it is needed, by workers or not.
 
-Workers load chunks of a fixed size, and the main process regroups them. A new batch size therefore
+Workers load parcels of a fixed size, and the main process regroups them. A new batch size therefore
 holds for the very next step, however far ahead the workers have read.
 """
 
@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from noisebatch.batch import Batch
+from noisebatch.data.batch import Batch
 from noisebatch.data.memory import DirectReader
+from noisebatch.data.order import Ids, Order
 from noisebatch.data.splits import Reader
 from noisebatch.errors import STOP_SIGNALS, InputError
-from noisebatch.order import Ids, Order
-from noisebatch.ranks import ALONE, Ranks
-from noisebatch.tensors.groups import Groups
 from noisebatch.tensors.nested import map_tensors, tensors_in
-from noisebatch.tensors.sandbox import random_streams_restored
+from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.random_streams import random_streams_restored
+from noisebatch.tensors.ranks import ALONE, Ranks
 
-CHUNK = 64
+PARCEL = 64
 
 
 @contextmanager
@@ -61,10 +61,10 @@ def concatenate(batches: list[Batch]) -> Batch:
 
 
 class Regrouper:
-    """Cuts a series of chunks, which all ranks read whole, into batches of any size."""
+    """Cuts a series of parcels, which all ranks read whole, into batches of any size."""
 
-    def __init__(self, chunks: Iterable[Batch], skip: int, ranks: Ranks) -> None:
-        self._chunks, self._skip, self._ranks = iter(chunks), skip, ranks
+    def __init__(self, parcels: Iterable[Batch], skip: int, ranks: Ranks) -> None:
+        self._parcels, self._skip, self._ranks = iter(parcels), skip, ranks
         self._held: list[Batch] = []
 
     def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
@@ -73,19 +73,19 @@ class Regrouper:
 
     def _next(self, count: int) -> Batch:
         start, self._skip = self._skip, 0
-        while sum(chunk.size for chunk in self._held) < start + count:
-            self._held.append(next(self._chunks))
+        while sum(parcel.size for parcel in self._held) < start + count:
+            self._held.append(next(self._parcels))
         held = concatenate(self._held)
         self._held = [held.rows(slice(start + count, None))] if held.size > start + count else []
         return held.rows(slice(start, start + count))
 
 
 class DealtRegrouper(Regrouper):
-    """For chunks of one rank's own examples, dealt in turn: workers cannot know the batches."""
+    """For parcels of one rank's own examples, dealt in turn: workers cannot know the batches."""
 
-    def __init__(self, chunks: Iterable[Batch], position: int, span: int, ranks: Ranks) -> None:
+    def __init__(self, parcels: Iterable[Batch], position: int, span: int, ranks: Ranks) -> None:
         skipped = range(ranks.index, position % span, ranks.count)
-        super().__init__(chunks, len(skipped), ranks)
+        super().__init__(parcels, len(skipped), ranks)
         self._position = position
 
     def take(self, count: int, unit: int = 1) -> tuple[Batch, slice]:
@@ -101,13 +101,13 @@ def _leave_signals_to_the_parent(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _unchanged(chunk: Any) -> Any:
-    return chunk
+def _unchanged(parcel: Any) -> Any:
+    return parcel
 
 
-def _load(chunks: Dataset[Batch], keys: Iterable[Any] | None, workers: int) -> Iterator[Batch]:
+def _load(parcels: Dataset[Batch], keys: Iterable[Any] | None, workers: int) -> Iterator[Batch]:
     yield from DataLoader(
-        chunks,
+        parcels,
         batch_size=None,
         sampler=keys,
         num_workers=workers,
@@ -122,10 +122,10 @@ class StreamedSplit(Dataset[Batch]):
     """The examples `members` of a data set that can be indexed."""
 
     def __init__(
-        self, dataset: Any, members: Ids, workers: int, description: str = "", chunk: int = CHUNK
+        self, dataset: Any, members: Ids, workers: int, description: str = "", parcel: int = PARCEL
     ) -> None:
         self.dataset, self.members, self.workers = dataset, members, workers
-        self.description, self.chunk = description, chunk
+        self.description, self.parcel = description, parcel
 
     @property
     def size(self) -> int:
@@ -140,7 +140,7 @@ class StreamedSplit(Dataset[Batch]):
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Reader:
         if ranks.count > 1 and not self.workers:
             return DirectReader(lambda at, ids: self[(order.seed, at), ids], order, position, ranks)
-        span = self.chunk * ranks.count
+        span = self.parcel * ranks.count
         keys = (
             (
                 (order.seed, n * ranks.count + ranks.index),
@@ -151,7 +151,7 @@ class StreamedSplit(Dataset[Batch]):
         return DealtRegrouper(_load(self, keys, self.workers), position, span, ranks)
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
-        own = list(Groups(self.size, size))[ranks.index :: ranks.count]
+        own = list(Partition(self.size, size))[ranks.index :: ranks.count]
         keys = (((rows.start,), np.arange(rows.start, rows.stop)) for rows in own)
         return _load(self, keys, self.workers if self.size > 4 * size else 0)
 
@@ -169,19 +169,19 @@ class IterableSplit:
         # Several workers would each read the whole stream, unless it shards itself.
         self.workers = min(workers, 1)
 
-    def one_pass(self, *key: int, chunk: int = CHUNK, skip: int = 0) -> Iterator[Batch]:
+    def one_epoch(self, *key: int, parcel: int = PARCEL, skip: int = 0) -> Iterator[Batch]:
         with seeded(*key):
             examples = iter(self.dataset)
             next(itertools.islice(examples, skip, skip), None)
-        for start in itertools.count(0, chunk):
+        for start in itertools.count(0, parcel):
             with seeded(*key, start + 1):
-                taken = list(itertools.islice(examples, chunk))
+                taken = list(itertools.islice(examples, parcel))
             if not taken:
                 return
             yield collate(taken, torch.arange(start, start + len(taken)))
 
     def leading(self, count: int) -> Batch:
-        """The first examples, as every pass of a split with `held_out` examples begins."""
+        """The first examples, as every epoch of a split with `held_out` examples begins."""
         with seeded(0):
             examples = list(itertools.islice(self.dataset, count))
         if not examples:
@@ -189,29 +189,29 @@ class IterableSplit:
         return collate(examples, torch.arange(len(examples)))
 
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Regrouper:
-        return Regrouper(_load(_Passes(self, order.seed, position), None, self.workers), 0, ranks)
+        return Regrouper(_load(_Epochs(self, order.seed, position), None, self.workers), 0, ranks)
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
-        every = self.one_pass(0, chunk=size, skip=self.held_out)
+        every = self.one_epoch(0, parcel=size, skip=self.held_out)
         return itertools.islice(every, ranks.index, None, ranks.count)
 
     def fingerprint(self) -> str:
         return "a stream"
 
 
-class _Passes(IterableDataset[Batch]):
+class _Epochs(IterableDataset[Batch]):
     def __init__(self, split: IterableSplit, seed: int, position: int) -> None:
         self.split, self.seed, self.position = split, seed, position
 
     def __iter__(self) -> Iterator[Batch]:
         behind, held_out = self.position, self.split.held_out  # a stream resumes by rereading
         for number in itertools.count():
-            # With one key for all passes, the same examples lead each time and stay held out.
+            # With one key for all epochs, the same examples lead each time and stay held out.
             key, empty = (0,) if held_out else (self.seed, number), True
-            for chunk in self.split.one_pass(*key, skip=held_out):
+            for parcel in self.split.one_epoch(*key, skip=held_out):
                 empty = False
-                if behind < chunk.size:
-                    yield chunk.rows(slice(behind, None))
-                behind = max(behind - chunk.size, 0)
+                if behind < parcel.size:
+                    yield parcel.rows(slice(behind, None))
+                behind = max(behind - parcel.size, 0)
             if empty:
                 raise InputError("data._target_: the stream gave no example to train on")

@@ -6,10 +6,10 @@ import numpy as np
 from scipy import sparse
 from sklearn import linear_model
 
-from noisebatch.errors import InputError
-from noisebatch.linear import fitting, inputs
-from noisebatch.linear.losses import Squares
-from noisebatch.linear.penalty import Penalty, inner
+from noisebatch.errors import NOT_NEGATIVE, InputError, between
+from noisebatch.linear import fitting, validation
+from noisebatch.linear.objective.losses import Squares
+from noisebatch.linear.objective.penalty import Penalty, inner
 
 
 class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
@@ -65,17 +65,17 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         callback: fitting.Callback | None = None,
     ) -> Self:
         """`callback` is given each `Record` as it is made. The input is always checked."""
-        own_rules = {"alpha": inputs.SIZE, "l1_ratio": inputs.SHARE, "positive": inputs.FLAG}
-        inputs.check_parameters(self, **own_rules, **fitting.SHARED_RULES)
-        matrix, y = inputs.checked_data(self, X, y, multi_output=True, y_numeric=True)
+        own = {"alpha": NOT_NEGATIVE, "l1_ratio": between(0, 1), "positive": validation.FLAG}
+        validation.check_parameters(self, **own, **fitting.REQUIREMENTS)
+        matrix, y = validation.checked_data(self, X, y, multi_output=True, y_numeric=True)
         columns = np.asarray(y.toarray() if sparse.issparse(y) else y, dtype=np.float64)
         if not np.isfinite(columns).all():
             raise InputError("y holds a value that is missing or not finite")
         columns = columns.reshape(len(columns), -1)
         features, outputs = matrix.shape[1], columns.shape[1]
-        inputs.check_size(matrix.shape, outputs)
-        weights = inputs.checked_weights(sample_weight, len(columns))
-        matrix, columns, shares = fitting.without_weightless(matrix, columns, weights)
+        validation.check_size(matrix.shape, outputs)
+        weights = validation.checked_weights(sample_weight, len(columns))
+        matrix, columns, fractions = fitting.without_weightless(matrix, columns, weights)
         penalty = Penalty.of(
             self.alpha * (1 - self.l1_ratio), self.alpha * self.l1_ratio, self.positive
         )
@@ -83,14 +83,16 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         fitted, solutions = np.zeros((features + 1, outputs)), []
         for k, targets in enumerate(columns.T):
             # Taken from the first target, the mean of a constant is exact.
-            mean = targets[0] + inner(shares, targets - targets[0]) if self.fit_intercept else 0.0
+            mean = (
+                targets[0] + inner(fractions, targets - targets[0]) if self.fit_intercept else 0.0
+            )
             loss, start = Squares(targets - mean), np.zeros((features + 1, 1))
-            variance = inner(shares * loss.targets, loss.targets)
+            variance = inner(fractions * loss.targets, loss.targets)
             if earlier is not None and variance:
                 start[:, 0] = np.maximum(earlier[:, k], 0 if self.positive else -np.inf)
                 start[-1] = earlier[-1, k] - mean
             solution = fitting.fit_weights(
-                self, matrix, loss, shares, penalty, start, callback, variance
+                self, matrix, loss, fractions, penalty, start, callback, variance
             )
             fitted[:, k] = solution.weights[:, 0]
             fitted[-1, k] += mean

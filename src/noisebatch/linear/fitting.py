@@ -1,4 +1,4 @@
-"""What the estimators share: from checked data and settings to coefficients."""
+"""What the estimators fraction: from checked data and settings to coefficients."""
 
 import warnings
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from noisebatch.errors import InputError
-from noisebatch.linear import inputs
-from noisebatch.linear.compiling import Floats
-from noisebatch.linear.losses import Loss
-from noisebatch.linear.penalty import Penalty
-from noisebatch.linear.problem import Problem
-from noisebatch.linear.rows import rows_of
+from noisebatch.errors import NOT_NEGATIVE, InputError, one_of, whole_from
+from noisebatch.linear import validation
+from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.objective.losses import Loss
+from noisebatch.linear.objective.penalty import Penalty
+from noisebatch.linear.objective.problem import Problem
+from noisebatch.linear.objective.rows import rows_of
 from noisebatch.linear.solvers import SECOND_ORDER, SOLVERS, Record, Solution, solve
 
 Callback = Callable[[Record], object]
@@ -24,12 +24,12 @@ Callback = Callable[[Record], object]
 ALIASES = {"sag": "saga"} | dict.fromkeys(
     ("lbfgs", "liblinear", "newton-cg", "newton-cholesky"), "auto"
 )
-SHARED_RULES = {
-    "solver": inputs.one_of(*SOLVERS, *ALIASES),
-    "tol": inputs.SIZE,
-    "max_iter": inputs.COUNT,
-    "fit_intercept": inputs.FLAG,
-    "warm_start": inputs.FLAG,
+REQUIREMENTS = {
+    "solver": one_of(*SOLVERS, *ALIASES),
+    "tol": NOT_NEGATIVE,
+    "max_iter": whole_from(0),
+    "fit_intercept": validation.FLAG,
+    "warm_start": validation.FLAG,
 }
 # The mean of a feature, in its standard deviations, from which a centred copy pays. First-order
 # solvers slow down with any mean; Newton's steps only lose precision to a huge one.
@@ -38,12 +38,12 @@ CENTRING_SAMPLE = 256
 
 
 def without_weightless(matrix: Any, targets: Any, weights: Floats) -> tuple[Any, Any, Floats]:
-    """Drops the examples of weight zero, and turns the other weights into shares."""
-    shares = weights / weights.sum()
-    if shares.all():
-        return matrix, targets, shares
-    kept = np.flatnonzero(shares)
-    return matrix[kept], targets[kept], shares[kept]
+    """Drops the examples of weight zero, and turns the other weights into fractions."""
+    fractions = weights / weights.sum()
+    if fractions.all():
+        return matrix, targets, fractions
+    kept = np.flatnonzero(fractions)
+    return matrix[kept], targets[kept], fractions[kept]
 
 
 def earlier_weights(estimator: Any, features: int, outputs: int) -> Floats | None:
@@ -68,14 +68,14 @@ def fit_weights(
     estimator: Any,
     matrix: Any,
     loss: Loss,
-    shares: Floats,
+    fractions: Floats,
     penalty: Penalty,
     start: Floats,
     callback: Callback | None,
     unit: float = 1.0,
 ) -> Solution:
     """Solve with the estimator's settings, and warn if the gap stays above `tol` · `unit`."""
-    problem = Problem(rows_of(matrix), loss, penalty, shares, bool(estimator.fit_intercept))
+    problem = Problem(rows_of(matrix), loss, penalty, fractions, bool(estimator.fit_intercept))
     solver = ALIASES.get(estimator.solver, estimator.solver)
     centre = _centre(problem, FAR_OFF_CENTRE if solver in SECOND_ORDER else OFF_CENTRE)
     if centre is not None:
@@ -108,7 +108,7 @@ def _centre(problem: Problem, limit: float) -> Any:
     if sparse.issparse(matrix) or not problem.intercept:
         return None
     chosen = np.searchsorted(
-        np.cumsum(problem.shares)[:-1], (np.arange(CENTRING_SAMPLE) + 0.5) / CENTRING_SAMPLE
+        np.cumsum(problem.fractions)[:-1], (np.arange(CENTRING_SAMPLE) + 0.5) / CENTRING_SAMPLE
     )
     sample = matrix[chosen].astype(np.float64)
     means = sample.mean(axis=0)

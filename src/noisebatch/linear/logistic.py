@@ -8,11 +8,11 @@ from sklearn import linear_model
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from noisebatch.errors import InputError
-from noisebatch.linear import fitting, inputs
-from noisebatch.linear.compiling import Floats, Integers
-from noisebatch.linear.losses import Logistic, Softmax
-from noisebatch.linear.penalty import Penalty
+from noisebatch.errors import InputError, between, number, one_of
+from noisebatch.linear import fitting, validation
+from noisebatch.linear.kernels.compiling import Floats, Integers
+from noisebatch.linear.objective.losses import Logistic, Softmax
+from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.solvers import Record
 
 RARE = 1e-30  # the starting probability of a class that has no weight
@@ -65,30 +65,30 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         self, X: Any, y: Any, sample_weight: Any = None, *, callback: fitting.Callback | None = None
     ) -> Self:
         """`callback` is given each `Record` as it is made."""
-        l1_share = self._checked_l1_share()
-        matrix, y = inputs.checked_data(self, X, y)
+        l1_ratio = self._checked_l1_ratio()
+        matrix, y = validation.checked_data(self, X, y)
         classes, labels = _classes(y)
         outputs = 1 if len(classes) == 2 else len(classes)
-        inputs.check_size(matrix.shape, outputs)
-        weights = inputs.checked_weights(sample_weight, len(y))
+        validation.check_size(matrix.shape, outputs)
+        weights = validation.checked_weights(sample_weight, len(y))
         if self.class_weight is not None:
             by_class = compute_class_weight(
                 self.class_weight, classes=classes, y=y, sample_weight=weights
             )
             # A class whose examples all have weight zero is "balanced" by an infinite factor.
             factors = np.where(weights > 0, by_class[labels], 0)
-            weights = inputs.checked_weights(weights * factors, len(y))
+            weights = validation.checked_weights(weights * factors, len(y))
         strength = 0.0 if self.penalty is None else 1 / (self.C * weights.sum())
-        penalty = Penalty.of(strength * (1 - l1_share), strength * l1_share)
-        matrix, labels, shares = fitting.without_weightless(matrix, labels, weights)
+        penalty = Penalty.of(strength * (1 - l1_ratio), strength * l1_ratio)
+        matrix, labels, fractions = fitting.without_weightless(matrix, labels, weights)
         start = fitting.earlier_weights(self, matrix.shape[1], outputs)
         if start is None:
             start = np.zeros((matrix.shape[1] + 1, outputs))
             if self.fit_intercept:
-                start[-1] = _log_odds(np.bincount(labels, shares, len(classes)))
+                start[-1] = _log_odds(np.bincount(labels, fractions, len(classes)))
         loss = Logistic(labels) if outputs == 1 else Softmax(labels, outputs)
         callback = callback or (_print if self.verbose else None)
-        solution = fitting.fit_weights(self, matrix, loss, shares, penalty, start, callback)
+        solution = fitting.fit_weights(self, matrix, loss, fractions, penalty, start, callback)
 
         fitted, last = solution.weights, solution.history[-1]
         self.classes_ = classes
@@ -98,18 +98,18 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         self.dual_gap_, self.history_ = last.gap, solution.history
         return self
 
-    def _checked_l1_share(self) -> float:
-        inputs.check_parameters(
+    def _checked_l1_ratio(self) -> float:
+        validation.check_parameters(
             self,
-            C=inputs.number("positive", lambda value: 0 < value <= math.inf),
-            penalty=inputs.one_of("l2", "l1", "elasticnet", None, "deprecated"),
-            **fitting.SHARED_RULES,
+            C=number("positive", lambda value: 0 < value <= math.inf),
+            penalty=one_of("l2", "l1", "elasticnet", None, "deprecated"),
+            **fitting.REQUIREMENTS,
         )
         if self.penalty == "l1":
             return 1.0
         if self.penalty == "l2" or (self.l1_ratio is None and self.penalty != "elasticnet"):
             return 0.0
-        inputs.check_parameters(self, l1_ratio=inputs.SHARE)
+        validation.check_parameters(self, l1_ratio=between(0, 1))
         return float(self.l1_ratio or 0)
 
     def __sklearn_tags__(self) -> Any:

@@ -11,13 +11,15 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from tqdm import tqdm
 
-from noisebatch.journal import Journal
+from noisebatch.formats.files import atomic_write, write_json
+from noisebatch.formats.migrations import FORMAT
+from noisebatch.formats.svmlight import SparseData, read_svmlight
 from noisebatch.linear.elastic_net import ElasticNet
-from noisebatch.linear.inputs import check_size
 from noisebatch.linear.logistic import LogisticRegression
 from noisebatch.linear.solvers import Record
-from noisebatch.run_folder import FORMAT, RunFolder, atomic_write, write_json
-from noisebatch.svmlight import SparseData, read_svmlight
+from noisebatch.linear.validation import check_size
+from noisebatch.runs.folder import RunFolder
+from noisebatch.runs.journal import Journal
 
 COLUMNS = ("step", "samples", "grad_evals", "seconds", "train_objective", "gap")
 PACKAGES = ("noisebatch", "numba", "numpy", "scikit-learn")

@@ -10,24 +10,24 @@ from typing import NamedTuple
 import numpy as np
 
 from noisebatch.errors import InputError
-from noisebatch.linear import first_order
 from noisebatch.linear.automatic import automatic
-from noisebatch.linear.certificate import lower_bound, scaled_gradient
-from noisebatch.linear.compiling import Floats
-from noisebatch.linear.newton import newton
-from noisebatch.linear.penalty import inner
-from noisebatch.linear.problem import Point, Problem
+from noisebatch.linear.first_order import tuned
+from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.newton.line_search import newton
+from noisebatch.linear.objective.duality_gap import lower_bound, scaled_gradient
+from noisebatch.linear.objective.penalty import inner
+from noisebatch.linear.objective.problem import Point, Problem
 
 Seed = Callable[[], np.random.Generator]
 SOLVERS: dict[str, Callable[[Point, Seed], Iterator[Point]]] = {
     "auto": lambda start, _: automatic(start),
     "newton": lambda start, _: newton(start),
-    "saga": lambda start, seed: first_order.variance_reduced(start, seed(), renew=True),
-    "svrg": lambda start, seed: first_order.variance_reduced(start, seed(), renew=False),
-    "katyusha": lambda start, seed: first_order.katyusha(start, seed()),
-    "sgd": lambda start, seed: first_order.sgd(start, seed()),
-    "gd": lambda start, _: first_order.full_gradient(start, extrapolate=False),
-    "fista": lambda start, _: first_order.full_gradient(start, extrapolate=True),
+    "saga": lambda start, seed: tuned.variance_reduced(start, seed(), renew=True),
+    "svrg": lambda start, seed: tuned.variance_reduced(start, seed(), renew=False),
+    "katyusha": lambda start, seed: tuned.katyusha(start, seed()),
+    "sgd": lambda start, seed: tuned.sgd(start, seed()),
+    "gd": lambda start, _: tuned.full_gradient(start, extrapolate=False),
+    "fista": lambda start, _: tuned.full_gradient(start, extrapolate=True),
 }
 SECOND_ORDER = ("auto", "newton")
 NEWTON_PATIENCE = 8  # steps without a better objective or gap, after which only rounding is left

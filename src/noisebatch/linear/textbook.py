@@ -11,13 +11,13 @@ import numpy as np
 from scipy import sparse
 
 from noisebatch.errors import InputError
-from noisebatch.linear.compiling import Floats, Integers
-from noisebatch.linear.losses import Loss
-from noisebatch.linear.methods import FullGradient, Katyusha, TableMethod
-from noisebatch.linear.penalty import Penalty
-from noisebatch.linear.problem import Point, Problem
-from noisebatch.linear.rows import rows_of
-from noisebatch.step_sizes import katyusha_constants
+from noisebatch.linear.first_order.methods import FullGradient, Katyusha, TableMethod
+from noisebatch.linear.kernels.compiling import Floats, Integers
+from noisebatch.linear.objective.losses import Loss
+from noisebatch.linear.objective.penalty import Penalty
+from noisebatch.linear.objective.problem import Point, Problem
+from noisebatch.linear.objective.rows import rows_of
+from noisebatch.theory.step_sizes import katyusha_constants
 
 
 def origin(
@@ -27,8 +27,8 @@ def origin(
     examples = len(loss.targets)
     if matrix.shape[0] != examples:
         raise InputError(f"there are {matrix.shape[0]} rows and {examples} targets")
-    shares = np.full(examples, 1 / examples)
-    problem = Problem(rows_of(matrix), loss, Penalty.of(l2, l1), shares, intercept)
+    fractions = np.full(examples, 1 / examples)
+    problem = Problem(rows_of(matrix), loss, Penalty.of(l2, l1), fractions, intercept)
     return problem.at(problem.zeros())
 
 

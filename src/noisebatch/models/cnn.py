@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from noisebatch.spec import DataSpec
+from noisebatch.data.spec import DataSpec
 
 
 class CNN(nn.Sequential):
@@ -27,7 +27,7 @@ class CNN(nn.Sequential):
                 nn.MaxPool2d(2, ceil_mode=True),
                 nn.ReLU(inplace=True),
             ]
-            channels, height, width = out_channels, -(-height // 2), -(-width // 2)
+            channels, height, width = out_channels, (height + 1) // 2, (width + 1) // 2
         super().__init__(
             *layers,
             nn.Flatten(),

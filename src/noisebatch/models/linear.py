@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.spec import DataSpec
 
 MAX_WEIGHTS = 500_000_000
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from noisebatch.spec import DataSpec
+from noisebatch.data.spec import DataSpec
 
 
 class MLP(nn.Sequential):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.spec import DataSpec
 
 
 def _normalized_convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:

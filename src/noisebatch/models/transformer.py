@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.spec import DataSpec
 
 
 class Block(nn.Module):

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from noisebatch.noise.taps import uncompiled
+from noisebatch.noise.engines.taps import uncompiled
+from noisebatch.tensors.device import Scale
 from noisebatch.tensors.norms import squared_norm, widen
 from noisebatch.tensors.sandbox import Losses, backward, gradient_of, sandbox, weights_swapped
 
@@ -22,6 +23,8 @@ MEMORY = 0.9
 
 
 class Calibration:
+    """`ratio` is the true variance over that of the shares."""
+
     def __init__(self) -> None:
         self._readings = 0
         self._next_at = 1
@@ -41,7 +44,7 @@ class Calibration:
         losses: Losses,
         batch: Any,
         examples: int,
-        scale: Tensor | float,
+        scale: Scale,
     ) -> None:
         """Before a batch is trained on, complete the pair that is waiting for it."""
         first, self._first = self._first, None
@@ -60,13 +63,13 @@ class Calibration:
         """The completed pair's S, still on the device, so that it can travel with the reading."""
         return like.new_zeros(1) if self._pair is None else self._pair[0].to(like)[None]
 
-    def keep_gradient(self, parameters: Sequence[Tensor], scale: Tensor | float) -> None:
+    def keep_gradient(self, parameters: Sequence[Tensor], scale: Scale) -> None:
         """Call while `.grad` holds `scale` times the batch's gradient, and nothing else."""
         due = self._readings + 1 >= self._next_at
         self._kept = _gradients(parameters, scale) if due else None
 
     def drop_pair(self) -> None:
-        """The next batch will have another loss function, so it cannot complete the pair."""
+        """Give up the waiting pair, as when the next batch will have another loss function."""
         self._first = None
 
     def observe(
@@ -103,5 +106,5 @@ class Calibration:
         self._first = state["first"]
 
 
-def _gradients(parameters: Sequence[Tensor], scale: Tensor | float) -> list[Tensor]:
+def _gradients(parameters: Sequence[Tensor], scale: Scale) -> list[Tensor]:
     return [widen(gradient_of(parameter)) / scale for parameter in parameters]

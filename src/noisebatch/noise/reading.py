@@ -20,8 +20,8 @@ class Curvature(NamedTuple):
 
     variance: float
     signal: float
-    bent_variance: float
-    bent_signal: float
+    hessian_variance: float
+    hessian_signal: float
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ BLOCK_ELEMENTS = 1 << 21
 
 
 class Shares(Protocol):
-    def block(self, groups: slice) -> Tensor:
+    def block(self, which: slice) -> Tensor:
         """The shares of some micro-batches, stacked."""
 
     def total(self) -> Tensor:
@@ -48,8 +48,8 @@ class Stacked:
     def __init__(self, stacked: Tensor) -> None:
         self.stacked = stacked
 
-    def block(self, groups: slice) -> Tensor:
-        return self.stacked[groups]
+    def block(self, which: slice) -> Tensor:
+        return self.stacked[which]
 
     def total(self) -> Tensor:
         return _row_sum(self.stacked)
@@ -68,8 +68,8 @@ class Blockwise:
     @cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
         total, norms = None, []
-        for groups in self._slices:
-            block = widen(self.block(groups))
+        for which in self._slices:
+            block = widen(self.block(which))
             total = _row_sum(block) if total is None else total.add_(_row_sum(block))
             norms.append(row_norms(block))
         assert total is not None
@@ -95,8 +95,8 @@ class Factored:
     def __init__(self, left: Tensor, right: Tensor) -> None:
         self.left, self.right = left, right
 
-    def block(self, groups: slice) -> Tensor:
-        return self.left[groups].mT @ self.right[groups]
+    def block(self, which: slice) -> Tensor:
+        return self.left[which].mT @ self.right[which]
 
     def total(self) -> Tensor:
         return self.left.flatten(0, 1).T @ self.right.flatten(0, 1)
@@ -129,8 +129,8 @@ def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
         right = torch.cat([part.right for part in factored], 1)
         return outer_products(left.double(), right.double()).norms().to(widen(left).dtype)
 
-    def block(groups: slice) -> Tensor:
-        first, *others = (widen(part.block(groups)) for part in parts)
+    def block(which: slice) -> Tensor:
+        first, *others = (widen(part.block(which)) for part in parts)
         return sum(others, first)
 
-    return torch.cat([row_norms(block(groups)) for groups in _blocks(count, elements)])
+    return torch.cat([row_norms(block(which)) for which in _blocks(count, elements)])

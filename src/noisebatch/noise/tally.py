@@ -1,6 +1,7 @@
 """The sums behind a reading, and the formulas that turn them into one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,49 +38,43 @@ class Tally:
     def weight(self) -> Tensor:
         return self.totals[0]
 
-    def normalized(self) -> "Tally":
-        """The tally after the gradient has been divided by the total weight."""
-        totals = torch.cat([self.totals[:1] / self.weight, self.totals[1:]])
-        return Tally(self.squares / self.weight, totals)
-
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
             self.squares + other.squares.to(self.squares),
             self.totals + other.totals.to(self.totals),
         )
 
-    def pooled(self, factor: float) -> "Tally":
-        """The tally of `factor` times the sum of all ranks' gradients."""
-        sums = torch.cat([self.squares, self.totals])
-        sums[:-2] *= factor
-        torch.distributed.all_reduce(sums)
-        return Tally(sums[:-3], sums[-3:])
 
+@dataclass(frozen=True)
+class Sums:
+    """A whole step's tally as plain numbers, with the squared norms of its mean gradient.
 
-def reading_from_sums(
-    *,
-    squares: float,
-    sum_square: float,
-    weight: float,
-    mean_square: float,
-    micro_batches: int,
-    examples: int,
-    population: int | None,
-    calibration: float = 1.0,
-) -> Reading:
-    """Apply the formulas of `Reading`.
-
-    `sum_square` is ‖Σ s_i‖². `mean_square` is ‖ḡ‖², which also holds the terms that are common
-    to all micro-batches.
+    Attributes:
+        mean_squares: ‖Σ w_i g_i / Σ w_i‖², for each parameter.
+        reported_squares: ‖ḡ‖², which also holds the terms that all micro-batches have in common.
     """
-    if micro_batches < 2:
-        return Reading(math.sqrt(mean_square), 0.0, math.nan, math.nan, examples, micro_batches)
-    variance = calibration * (squares - sum_square / weight) / weight
-    if variance < 0:  # rounding, when the micro-batches agree
-        variance = 0.0
-    example_variance = examples * variance / (micro_batches - 1)
-    sampled_part = max(1 / examples - (1 / population if population else 0), 0)
-    signal = mean_square - example_variance * sampled_part
-    return Reading(
-        math.sqrt(mean_square), variance, example_variance, signal, examples, micro_batches
-    )
+
+    squares: list[float]
+    mean_squares: list[float]
+    reported_squares: list[float]
+    weight: float
+    micro_batches: int
+    examples: int
+    population: int | None
+
+    def reading(self, slots: Sequence[int], calibration: float = 1.0) -> Reading:
+        """Apply the formulas of `Reading` to some of the parameters."""
+        squares, mean_square, reported = (
+            sum(column[slot] for slot in slots)
+            for column in (self.squares, self.mean_squares, self.reported_squares)
+        )
+        size, count = self.examples, self.micro_batches
+        if count < 2:
+            return Reading(math.sqrt(reported), 0.0, math.nan, math.nan, size, count)
+        variance = calibration * (squares / self.weight - mean_square)
+        if variance < 0:  # rounding, when the micro-batches agree
+            variance = 0.0
+        example_variance = size * variance / (count - 1)
+        sampled_part = max(1 / size - (1 / self.population if self.population else 0), 0)
+        signal = reported - example_variance * sampled_part
+        return Reading(math.sqrt(reported), variance, example_variance, signal, size, count)

@@ -6,7 +6,7 @@ from noisebatch.optim.saga import SAGA
 from noisebatch.optim.sam import SAM
 from noisebatch.optim.sgd import GD, SGD, StronglyConvexRate
 from noisebatch.optim.svrg import SVRG
-from noisebatch.step_sizes import convex_sgd_rate
+from noisebatch.theory.step_sizes import convex_sgd_rate
 
 __all__ = [
     "FISTA",

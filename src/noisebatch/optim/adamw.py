@@ -5,20 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisebatch.optim.base import FirstHalf
+from noisebatch.optim.base import GradientOptimizer
 from noisebatch.optim.penalty import subgradient
 from noisebatch.optim.source import Closure, Source
 
 
-class AdamW(FirstHalf, torch.optim.AdamW):
+class AdamW(GradientOptimizer, torch.optim.AdamW):
     def fill_gradient(self, source: Source) -> Any:
-        loss = source.batch()
-        if gradients := {p: subgradient(p, group) for p, group in self._penalized()}:
-            source.add(gradients)
-        return loss
+        return source.batch(common={p: subgradient(p, group) for p, group in self._penalized()})
 
     def step(self, closure: Closure | None = None) -> Any:
-        """On the CPU, torch's fused kernel is three times as fast as its default.
+        """Update by torch's fused kernel, which on the CPU is three times as fast as its default.
 
         It is chosen for each step, since a fused optimizer would take over the loss scale, and a
         checkpoint may be resumed on another device.
@@ -33,6 +30,6 @@ class AdamW(FirstHalf, torch.optim.AdamW):
 
 
 def _can_fuse(parameter: Tensor) -> bool:
-    """The kernel pairs numbers by their place in memory."""
+    """Whether the fused kernel applies. It pairs numbers by their place in memory."""
     same_layout = parameter.grad is None or parameter.grad.stride() == parameter.stride()
     return parameter.is_cpu and parameter.is_floating_point() and same_layout

@@ -1,6 +1,5 @@
 """An optimizer has two halves: `fill_gradient` sets `.grad`, and `step` updates the weights."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -10,12 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from noisebatch.errors import InputError
+from noisebatch.errors import FRACTION, NOT_NEGATIVE, InputError
 from noisebatch.optim import penalty
 from noisebatch.optim.penalty import Group
 from noisebatch.optim.source import Closure, Source
-from noisebatch.step_sizes import Smoothness
+from noisebatch.tensors.device import Scale
+from noisebatch.tensors.sandbox import gradient_of
 from noisebatch.tensors.terms import ByParameter
+from noisebatch.theory.step_sizes import Smoothness
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Batches:
     ranks: int = 1
 
 
-class FirstHalf(Optimizer):
+class GradientOptimizer(Optimizer):
     """What the application asks of an optimizer. By default, it follows the batch's gradient.
 
     Attributes:
@@ -37,25 +38,41 @@ class FirstHalf(Optimizer):
         finite_sum: it goes over all examples, so a stream cannot serve it.
         whole_batch: every step takes all examples.
         block_size: batches must consist of fixed blocks of this many examples.
+        run_options: attributes that mean something only in the application, which sets them.
     """
 
     needs_closure: ClassVar[bool] = False
     finite_sum: ClassVar[bool] = False
     whole_batch: ClassVar[bool] = False
     block_size = 1
+    run_options: tuple[str, ...] = ()
 
     @classmethod
     def for_run(cls, params: ParamsT, batches: Batches, **options: Any) -> Self:
-        return cls(params, **options)
+        """The optimizer for a run of the application."""
+        attributes = {name: options.pop(name) for name in cls.run_options}
+        vars(optimizer := cls(params, **options)).update(attributes)
+        return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch leaves a subclass's settings out of copies and pickles."""
+        """All public attributes: torch leaves a subclass's settings out of copies and pickles."""
         public = (name for name in vars(self) if not name.startswith("_") and name != "step")
         return {name: vars(self)[name] for name in public}
+
+    def set_rate(self, rate: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = rate
 
     def fill_gradient(self, source: Source) -> Any:
         """Set `.grad`, and return the batch's loss."""
         return source.batch()
+
+    def with_penalty(self, common: ByParameter, scale: Scale) -> ByParameter:
+        """The whole objective's gradient, for the parameters where it is not `.grad` alone.
+
+        `.grad` and `common`, which is about to join it, both carry the loss scale.
+        """
+        return {p: gradient_of(p) + part for p, part in common.items()}
 
     def safe_rate(self, smoothness: Smoothness, batch: int, smallest_batch: int) -> float:
         """The rate for a convex problem with these constants."""
@@ -77,7 +94,7 @@ class FirstHalf(Optimizer):
         return ((p, group) for p, group in self._trained() if group["l2"] or group["l1"])
 
 
-class ProximalMethod(FirstHalf):
+class ProximalMethod(GradientOptimizer):
     """Applies the penalty by proximal steps. Subclasses give `estimate` and `update`."""
 
     _filled = False
@@ -88,10 +105,8 @@ class ProximalMethod(FirstHalf):
     def add_param_group(self, param_group: Group) -> None:
         for name in self.defaults:
             setting = param_group.get(name, self.defaults[name])
-            if isinstance(setting, int | float) and not 0 <= setting < math.inf:
-                raise InputError(f"{name} must be finite and at least 0, not {setting}")
-        if param_group.get("momentum", self.defaults.get("momentum", 0)) >= 1:
-            raise InputError("momentum must be below 1")
+            if isinstance(setting, int | float):
+                (FRACTION if name == "momentum" else NOT_NEGATIVE).check(**{name: setting})
         super().add_param_group(param_group)
 
     @property
@@ -108,8 +123,6 @@ class ProximalMethod(FirstHalf):
 
     def fill_gradient(self, source: Source) -> Any:
         loss = self.estimate(source)
-        if any(True for _ in self._penalized()):
-            source.conclude(self._penalized_gradients)
         self._filled = True
         return loss
 
@@ -135,9 +148,11 @@ class ProximalMethod(FirstHalf):
             )
         return Source([parameter for parameter, _ in self._trained()], closure)
 
-    def _penalized_gradients(self, scale: Tensor | float) -> ByParameter:
-        return {
-            p: scale * penalty.shortest_subgradient(p.grad.to_dense() / scale, p, group)
-            for p, group in self._penalized()
-            if p.grad is not None
-        }
+    def with_penalty(self, common: ByParameter, scale: Scale) -> ByParameter:
+        whole = dict(super().with_penalty(common, scale))
+        for p, group in self._penalized():
+            if (gradient := whole.get(p, p.grad)) is not None:
+                whole[p] = scale * penalty.shortest_subgradient(
+                    gradient.to_dense() / scale, p, group
+                )
+        return whole

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from noisebatch.optim.base import Batches, ProximalMethod
 from noisebatch.optim.penalty import Group, prox_
 from noisebatch.optim.source import Source
-from noisebatch.step_sizes import Smoothness, nesterov
+from noisebatch.theory.step_sizes import Smoothness, nesterov
 
 
 class FISTA(ProximalMethod):
@@ -51,7 +51,9 @@ class FISTA(ProximalMethod):
                 state["previous"] = parameter.clone()
                 parameter.add_(change, alpha=min(momentum, group["max_momentum"]))
         loss = source.batch()
-        source.add({p: torch.zeros_like(p) for p, _ in self._trained() if p.grad is None})
+        for parameter, _ in self._trained():
+            if parameter.grad is None:  # an unused weight still takes its proximal step
+                parameter.grad = torch.zeros_like(parameter)
         return loss
 
     def update(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:

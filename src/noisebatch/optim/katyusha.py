@@ -10,8 +10,8 @@ from noisebatch.errors import InputError
 from noisebatch.optim.penalty import Group, prox_
 from noisebatch.optim.snapshot import SnapshotMethod
 from noisebatch.optim.source import Source
-from noisebatch.step_sizes import Smoothness, katyusha_constants
 from noisebatch.tensors.terms import ByParameter
+from noisebatch.theory.step_sizes import Smoothness, katyusha_constants
 
 TAU_2 = 0.5
 
@@ -38,14 +38,13 @@ class Katyusha(SnapshotMethod):
         *,
         round_steps: float | None = None,
         convexity: float | None = None,
-        round_passes: float = 1.0,
         l2: float = 0.0,
         l1: float = 0.0,
     ) -> None:
         super().__init__(params, lr=lr, l2=l2, l1=l1)
         strongest = max(group["l2"] for group in self.param_groups)
         self.convexity = strongest if convexity is None else convexity
-        self.round_steps, self.round_passes = round_steps, round_passes
+        self.round_steps = round_steps
 
     def next_snapshot(self, parameter: Tensor) -> Tensor:
         state = self.state[parameter]
@@ -70,7 +69,7 @@ class Katyusha(SnapshotMethod):
         return self._corrected(source, 1.0, at_snapshot=starting and shared["rounds"] == 1)
 
     def _tau(self, rate: float, source: Source) -> float:
-        steps = self.round_passes / source.passes if source.passes else self.round_steps
+        steps = self.round_passes / source.epochs if source.epochs else self.round_steps
         if steps is None and self.convexity > 0:
             raise InputError("with l2 or convexity, Katyusha needs round_steps")
         if rate == 0:  # a warm-up's first step

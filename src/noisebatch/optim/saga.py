@@ -1,10 +1,11 @@
 """SAGA, with one table entry for each block of examples."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
-import psutil
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -13,7 +14,7 @@ from noisebatch.errors import InputError
 from noisebatch.optim.base import Batches
 from noisebatch.optim.sgd import SGD
 from noisebatch.optim.source import Closure, Source
-from noisebatch.order import Order
+from noisebatch.tensors.device import free_memory
 
 SMALLEST_DEFAULT_BLOCK = 16
 
@@ -80,7 +81,8 @@ class SAGA(SGD):
     @cached_property
     def blocks(self) -> list[Tensor]:
         """The ids of each block's examples, dealt at random."""
-        return list(torch.from_numpy(Order(self.examples, 0).dealt).split(self.block_size))
+        dealt = np.random.default_rng(0).permutation(self.examples)
+        return list(torch.from_numpy(dealt).split(self.block_size))
 
     def estimate(self, source: Source) -> Any:
         found, count = source.by_block(), self._block_count(self.block_size)
@@ -102,8 +104,7 @@ class SAGA(SGD):
             self.state[parameter]["mean"] = means[parameter].add(
                 changes[parameter][last].sum(0), alpha=1 / count
             )
-        source.mean_of(changes)
-        source.add(means)
+        source.mean_of(changes, means)
         self._refresh_means(len(sizes), count)
         return found.loss
 
@@ -116,7 +117,7 @@ class SAGA(SGD):
             state = self.state[parameter]
             if "table" not in state:
                 if not self.shared:
-                    self._check_room(_free_memory(parameter.device), "the free memory")
+                    self._check_room(free_memory(parameter.device), "the free memory")
                     self.shared["replaced"] = 0
                 state["table"] = parameter.new_zeros(count, *parameter.shape)
                 state["mean"] = torch.zeros_like(parameter)
@@ -127,7 +128,7 @@ class SAGA(SGD):
                 )
 
     def _refresh_means(self, replaced: int, count: int) -> None:
-        """Once a pass, since the running mean gathers rounding errors."""
+        """Work the means out afresh once an epoch, since running ones gather rounding errors."""
         self.shared["replaced"] += replaced
         if self.shared["replaced"] >= count:
             self.shared["replaced"] = 0
@@ -135,7 +136,7 @@ class SAGA(SGD):
                 self.state[parameter]["mean"].copy_(self.state[parameter]["table"].mean(0))
 
     def _block_count(self, block_size: int) -> int:
-        return -(-self.examples // block_size)
+        return math.ceil(self.examples / block_size)
 
     def _table_bytes(self, block_size: int) -> int:
         return self._block_count(block_size) * sum(p.nbytes for p, _ in self._trained())
@@ -152,9 +153,3 @@ class SAGA(SGD):
 
 def _doublings(first: int, most: int) -> list[int]:
     return [first << n for n in range((most // first).bit_length())] or [most]
-
-
-def _free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return int(psutil.virtual_memory().available)

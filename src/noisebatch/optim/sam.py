@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from noisebatch.errors import InputError
+from noisebatch.errors import NOT_NEGATIVE
 from noisebatch.optim.sgd import SGD
 from noisebatch.optim.source import Source
-from noisebatch.tensors.norms import norm
+from noisebatch.tensors.norms import total_norm
 from noisebatch.tensors.sandbox import gradient_of
 from noisebatch.tensors.terms import Term
 
@@ -25,8 +25,7 @@ class SAM(SGD):
     needs_closure = True
 
     def __init__(self, params: ParamsT, lr: float, rho: float = 0.05, **options: float) -> None:
-        if not rho >= 0:
-            raise InputError(f"rho must be at least 0, not {rho}")
+        NOT_NEGATIVE.check(rho=rho)
         super().__init__(params, lr, **options)
         self.defaults["rho"] = rho
         for group in self.param_groups:
@@ -34,10 +33,9 @@ class SAM(SGD):
 
     def estimate(self, source: Source) -> Any:
         loss = source.batch()
-        source.conclude(self._penalized_gradients)
         with torch.no_grad():
             gradients = {parameter: gradient_of(parameter) for parameter, _ in self._trained()}
-            length = norm(torch.stack([norm(gradient) for gradient in gradients.values()]))
+            length = total_norm(gradients.values())
             inverse = torch.where(length > 0, 1 / length, 0)
             uphill = {
                 p: p.addcmul(gradients[p], inverse.to(p), value=group["rho"])

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from noisebatch.optim.base import ProximalMethod
 from noisebatch.optim.penalty import Group, prox_
-from noisebatch.step_sizes import Smoothness, strongly_convex_sgd_rate
+from noisebatch.theory.step_sizes import Smoothness, strongly_convex_sgd_rate
 
 
 class SGD(ProximalMethod):
@@ -49,7 +49,7 @@ class SGD(ProximalMethod):
 
 
 class GD(SGD):
-    """`SGD` whose batch is the whole training set."""
+    """`SGD` on the whole training set, which in a plain loop the caller must give it."""
 
     finite_sum = whole_batch = True
 

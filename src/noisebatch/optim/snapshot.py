@@ -18,11 +18,12 @@ class SnapshotMethod(ProximalMethod):
     Both batch gradients see the same dropout masks. Passes at w̃ leave running statistics alone.
 
     Attributes:
-        round_passes: in the application, the passes over the data that a round takes.
+        round_passes: in the application, the epochs that a round takes.
     """
 
     needs_closure = finite_sum = True
     round_passes = 1.0
+    run_options: tuple[str, ...] = ("round_passes",)
 
     def snapshot(self, closure: Closure) -> Any:
         """Start a round. `closure` must backpropagate the mean loss over all examples."""
@@ -43,9 +44,9 @@ class SnapshotMethod(ProximalMethod):
         return loss
 
     def _round_is_over(self, source: Source) -> bool:
-        """Only the application knows how much data a step takes."""
+        """Never in a plain loop: only the application knows how much data a step takes."""
         spent = self.shared.get("passes", self.round_passes)
-        return source.passes > 0 and bool(spent >= self.round_passes - 1e-9)
+        return source.epochs > 0 and bool(spent >= self.round_passes - 1e-9)
 
     def _states(self) -> dict[Tensor, dict[str, Tensor]]:
         states = {parameter: self.state[parameter] for parameter, _ in self._trained()}
@@ -59,9 +60,11 @@ class SnapshotMethod(ProximalMethod):
     def _corrected(self, source: Source, alpha: float, at_snapshot: bool) -> Any:
         states = self._states()
         snapshot = Term(-alpha, {p: state["snapshot"] for p, state in states.items()})
+        full = {p: state["full_gradient"] for p, state in states.items()}
+        if alpha != 1:
+            full = {p: alpha * gradient for p, gradient in full.items()}
         # At the snapshot the two terms cancel, and a variance of zero would mislead a controller.
-        loss = source.batch([Term(), snapshot] if alpha else [Term()], measured=not at_snapshot)
-        source.add({p: state["full_gradient"] for p, state in states.items()}, alpha)
+        loss = source.batch([Term(), snapshot] if alpha else [Term()], full, not at_snapshot)
         self.shared["steps"] += 1
-        self.shared["passes"] += source.passes
+        self.shared["passes"] += source.epochs
         return loss

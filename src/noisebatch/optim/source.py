@@ -9,7 +9,7 @@ from torch import Tensor
 
 from noisebatch.errors import InputError
 from noisebatch.tensors.sandbox import buffers_restored, gradient_of
-from noisebatch.tensors.terms import PLAIN, ByParameter, Term, add_to_gradients, each_term
+from noisebatch.tensors.terms import NOTHING, PLAIN, ByParameter, Term, add_to_gradients, each_term
 
 Closure = Callable[[], Any]  # computes a loss, backpropagates it and returns it
 
@@ -27,12 +27,12 @@ class Source:
     """One batch, as a closure gives it. Each method that returns a loss also sets `.grad`.
 
     Attributes:
-        passes: the part of the training data that this batch is; 0 where that is not known, and
+        epochs: the part of the training data that this batch is; 0 where that is not known, and
             the user takes the snapshots.
         progress: the part of the run's budget that is spent.
     """
 
-    passes = 0.0
+    epochs = 0.0
     progress = 0.0
 
     def __init__(
@@ -40,8 +40,10 @@ class Source:
     ) -> None:
         self.parameters, self._closure, self._block = parameters, closure, block
 
-    def batch(self, terms: Sequence[Term] = PLAIN, measured: bool = True) -> Any:
-        """The sum of the terms. Returns the first one's loss."""
+    def batch(
+        self, terms: Sequence[Term] = PLAIN, common: ByParameter = NOTHING, measured: bool = True
+    ) -> Any:
+        """The terms' sum, plus what all examples have in `common`. Returns the first's loss."""
         assert self._closure is not None
         losses, gradients = [], []
         for term in each_term(terms, buffers_restored):
@@ -53,6 +55,7 @@ class Source:
         self._clear()
         for values, coefficient in gradients:
             add_to_gradients(values, coefficient)
+        add_to_gradients(common)
         return losses[0]
 
     def full(self, weights: ByParameter) -> Any:
@@ -66,17 +69,11 @@ class Source:
         stacked = {parameter: gradient_of(parameter)[None] for parameter in self.parameters}
         return BlockGradients(loss, [self._block], stacked)
 
-    def mean_of(self, stacked: ByParameter) -> None:
-        """Set `.grad` to the mean of the blocks' corrected gradients."""
+    def mean_of(self, stacked: ByParameter, common: ByParameter) -> None:
+        """Set `.grad` to the mean of the blocks' corrected gradients, plus `common`."""
         for parameter, rows in stacked.items():
             parameter.grad = torch.empty_like(parameter).copy_(rows.mean(0))
-
-    def add(self, values: ByParameter, coefficient: float = 1.0) -> None:
-        """Add a term that is the same for every example."""
-        add_to_gradients(values, coefficient)
-
-    def conclude(self, penalized: Callable[[Tensor | float], ByParameter]) -> None:
-        """`.grad` is the gradient to report, once `penalized(loss scale)` has completed it."""
+        add_to_gradients(common)
 
     def _clear(self) -> None:
         for parameter in self.parameters:

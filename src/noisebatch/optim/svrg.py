@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from noisebatch.errors import InputError
+from noisebatch.errors import between, one_of
 from noisebatch.optim.sgd import SGD
 from noisebatch.optim.snapshot import SnapshotMethod
 from noisebatch.optim.source import Source
@@ -22,9 +22,14 @@ class SVRG(SnapshotMethod, SGD):
             or at a `random` one, which is the form that has a proof.
         alpha: the coefficient of α-SVRG (Yin et al. 2023); 1 is SVRG and 0 is SGD. Assign to the
             attribute to change it.
-        final_alpha: in the application, `alpha` moves linearly to this over the run.
         options: as for `SGD`.
+
+    Attributes:
+        final_alpha: in the application, `alpha` moves linearly to this over the run.
     """
+
+    final_alpha: float | None = None
+    run_options = ("round_passes", "final_alpha")
 
     def __init__(
         self,
@@ -33,15 +38,11 @@ class SVRG(SnapshotMethod, SGD):
         *,
         iterate: str = "last",
         alpha: float = 1.0,
-        final_alpha: float | None = None,
-        round_passes: float = 1.0,
         **options: float,
     ) -> None:
-        if iterate not in ("last", "random"):
-            raise InputError(f"iterate must be last or random, not {iterate!r}")
+        one_of("last", "random").check(iterate=iterate)
         SGD.__init__(self, params, lr, **options)
-        self.iterate, self.alpha, self.final_alpha = iterate, alpha, final_alpha
-        self.round_passes = round_passes
+        self.iterate, self.alpha = iterate, alpha
 
     @property
     def alpha(self) -> float:
@@ -49,8 +50,7 @@ class SVRG(SnapshotMethod, SGD):
 
     @alpha.setter
     def alpha(self, value: float) -> None:
-        if not 0 <= value <= 1:
-            raise InputError(f"alpha must be from 0 to 1, not {value}")
+        between(0, 1).check(alpha=float(value))
         self.shared["alpha"] = float(value)
 
     def next_snapshot(self, parameter: Tensor) -> Tensor:
@@ -72,5 +72,5 @@ class SVRG(SnapshotMethod, SGD):
         return self._corrected(source, alpha, at_snapshot=steps == 0 and alpha > 0)
 
     def _draw(self) -> float:
-        """A function of the step, so that it needs no state and leaves other streams alone."""
+        """A uniform number. It is a function of the step, so that it needs no state."""
         return random.Random(f"{self.shared['rounds']} {self.shared['steps']}").random()

@@ -12,12 +12,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from noisebatch.errors import InputError
+from noisebatch.formats.files import atomic_write
 from noisebatch.reporting.configurations import Configuration, load_configurations, metrics_of
 from noisebatch.reporting.critical import CriticalBatch, draw_critical_batch, fit_critical_batch
 from noisebatch.reporting.figures import Panel, draw_figure
 from noisebatch.reporting.page import render_page
 from noisebatch.reporting.table import as_csv, summary_table
-from noisebatch.run_folder import atomic_write
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from noisebatch.reporting.runs import Floats, Run
 
 FEWEST_BATCHES = 3
 FREE = ("controller.batch_size", "optimizer.lr", "budget")  # these may differ within a sweep
-SMOOTHED_SHARE = 0.05  # of a run, where the training loss stands in for a validation loss
+SMOOTHED_FRACTION = 0.05  # of a run, where the training loss stands in for a validation loss
 REACH = 30  # the fit looks this far beyond the batches that were run
 
 
@@ -87,7 +87,7 @@ def _best_so_far(run: Run, column: str) -> tuple[Floats, Floats]:
     points = np.stack([run.column("step"), run.column(column)])
     points = points[:, np.isfinite(points[1])]
     if column == "loss":
-        width = math.ceil(SMOOTHED_SHARE * points.shape[1])
+        width = math.ceil(SMOOTHED_FRACTION * points.shape[1])
         sums = np.cumsum(np.pad(points, ((0, 0), (1, 0))), axis=1)
         points = (sums[:, width:] - sums[:, :-width]) / width
     return np.append(1, points[0]), np.minimum.accumulate(

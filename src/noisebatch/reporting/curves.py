@@ -1,5 +1,6 @@
 """One column against another: thinned for drawing, and pooled over seeds."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +45,7 @@ def _thinned(run: Run, y: str, x: str, max_points: int) -> Curve:
     count = points.shape[1]
     if count > max_points:
         # Medians, because one infinite or huge reading would take over a window's mean.
-        width = -(-count // max_points)
+        width = math.ceil(count / max_points)
         starts = np.linspace(0, count - width, max_points).round().astype(int)
         medians = np.median(points[:, starts[:, None] + np.arange(width)], axis=2)
         # Where a run began, and where it broke off, are kept exactly.

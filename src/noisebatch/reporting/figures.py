@@ -1,5 +1,6 @@
 """A figure: panels side by side, over one legend."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -24,8 +25,7 @@ CHARACTER_WIDTH, HANDLE_WIDTH, LINE_HEIGHT = 0.078, 0.7, 0.2
 def draw_figure(configurations: Sequence[Configuration], panels: Sequence[Panel]) -> Figure:
     """Draw each `(y, x)` pair of columns of metrics.csv as a panel.
 
-    >>> panels = [("batch_size", "step"), ("val_accuracy", "samples")]
-    >>> draw_figure(load_configurations(["outputs"]), panels).savefig("figure.png")
+    For example, `panels` may be `[("batch_size", "step"), ("val_accuracy", "samples")]`.
     """
     width = max(MIN_WIDTH, PANEL_WIDTH * len(panels))
     # The padding leaves room for the marks on a panel's top edge.
@@ -62,7 +62,7 @@ def _add_legend(figure: Figure, entries: Sequence[tuple[Configuration, Style]]) 
 
     column_width = HANDLE_WIDTH + CHARACTER_WIDTH * max(map(len, labels))
     columns = max(1, int(width / column_width))
-    rows = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
     figure.set_figheight(PANEL_HEIGHT + LINE_HEIGHT * rows)
     legend = figure.legend(
         handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9

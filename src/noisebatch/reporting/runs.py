@@ -11,7 +11,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from noisebatch.errors import InputError
-from noisebatch.run_folder import RunFolder, read_json
+from noisebatch.formats.files import read_json
+from noisebatch.runs.folder import RunFolder
 
 Floats = NDArray[np.float64]
 STATUSES = ("finished", "interrupted", "diverged")

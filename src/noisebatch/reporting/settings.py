@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from noisebatch.run_folder import flatten
+from noisebatch.runs.folder import flatten
 
 Settings = dict[str, str]
 

@@ -1,22 +1,38 @@
 """Tensors inside tuples, lists, mappings and dataclasses."""
 
-from collections.abc import Callable
+import copy
+from collections import UserList, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 
-def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
-    return apply_to_collection(batch, Tensor, function, allow_frozen=True)
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`, of the same types, with `function` applied to each tensor."""
+    kind: Any = type(value)
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        items = {key: map_tensors(function, item) for key, item in value.items()}
+        return kind(value.default_factory, items) if isinstance(value, defaultdict) else kind(items)
+    if isinstance(value, tuple | list | deque | UserList):
+        parts = [map_tensors(function, part) for part in value]
+        return kind(*parts) if hasattr(value, "_fields") else kind(parts)
+    if is_dataclass(kind):
+        value = copy.copy(value)
+        for name in (field.name for field in fields(kind) if field.init):
+            object.__setattr__(value, name, map_tensors(function, getattr(value, name)))
+    return value
 
 
-def tensors_in(batch: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    map_tensors(collect, batch)
+    map_tensors(collect, value)
     return found

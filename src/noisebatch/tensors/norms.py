@@ -1,6 +1,7 @@
 """Norms that stay accurate for millions of numbers, in any memory layout."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ LONG_SUM = 1 << 16  # a running float32 sum of more squares than this loses digi
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Sixteen bits are too few for sums of squares."""
+    """At least float32, since sixteen bits are too few for sums of squares."""
     return tensor.float() if tensor.dtype in _NARROW or not tensor.is_floating_point() else tensor
 
 
@@ -48,6 +49,11 @@ def norm(tensor: Tensor) -> Tensor:
 
 def squared_norm(tensor: Tensor) -> Tensor:
     return norm(tensor).square()
+
+
+def total_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The norm of all the tensors' numbers together."""
+    return norm(torch.stack([norm(tensor.detach()) for tensor in tensors]))
 
 
 def stack_or_zeros(values: list[Any], like: Tensor, *shape: int) -> Tensor:

@@ -1,57 +1,21 @@
 """Running a model on the side, leaving no trace in its training."""
 
 import copy
-import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+
+from noisebatch.tensors.private import own_buffers, replace_buffers
+from noisebatch.tensors.random_streams import random_streams_restored
 
 # A batch in; each of its losses out, to be backpropagated before the next is asked for.
 Losses = Callable[[Any], Iterator[Tensor]]
 
 _MODULE_MACHINERY = frozenset(vars(nn.Module()))
-
-
-def _accelerator() -> Any:
-    """The module of the accelerator in use, without starting one."""
-    if torch.cuda.is_initialized():
-        return torch.cuda
-    return torch.mps if torch.backends.mps.is_available() else None
-
-
-def random_state() -> dict[str, Any]:
-    """Every global random stream, in types that `weights_only` loading accepts."""
-    name, keys, *rest = np.random.get_state()
-    accelerator = _accelerator()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, torch.from_numpy(np.asarray(keys, np.int64)), *rest),
-        "torch": torch.get_rng_state(),
-        "accelerator": accelerator.get_rng_state() if accelerator else None,
-    }
-
-
-def set_random_state(state: dict[str, Any]) -> None:
-    name, keys, *rest = state["numpy"]
-    random.setstate(state["python"])
-    np.random.set_state((name, keys.numpy().astype(np.uint32), *rest))
-    torch.set_rng_state(state["torch"])
-    if state["accelerator"] is not None and (accelerator := _accelerator()):
-        accelerator.set_rng_state(state["accelerator"])
-
-
-@contextmanager
-def random_streams_restored() -> Iterator[None]:
-    state = random_state()
-    try:
-        yield
-    finally:
-        set_random_state(state)
 
 
 def _scratch_copy(value: Any) -> Any:
@@ -60,49 +24,53 @@ def _scratch_copy(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
 
 
+def _lend_buffers(module: nn.Module, undo: ExitStack) -> None:
+    """Give the module copies of its buffers, until `undo` gives it back its own."""
+    undo.callback(replace_buffers, module, own := own_buffers(module))
+    replace_buffers(module, {name: _scratch_copy(buffer) for name, buffer in own.items()})
+
+
 @contextmanager
 def state_restored(model: nn.Module) -> Iterator[None]:
     """Undo changes to buffers, modes, counters, lists and metrics that the modules hold."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        for live, before in saved:
-            live["_buffers"] = {k: _scratch_copy(v) for k, v in before["_buffers"].items()}
-            live.update({k: _scratch_copy(before[k]) for k in before.keys() - _MODULE_MACHINERY})
+    with ExitStack() as undo:
+        for module in model.modules():
+            live = vars(module)
+            undo.callback(live.update, dict(live))
+            undo.callback(live.clear)
+            live.update({k: _scratch_copy(live[k]) for k in live.keys() - _MODULE_MACHINERY})
+            _lend_buffers(module, undo)
         yield
-    finally:
-        for live, before in saved:
-            live.clear()
-            live.update(before)
 
 
 @contextmanager
 def buffers_restored() -> Iterator[None]:
     """Undo changes to the buffers of every module that is called, where the model is not known."""
-    saved: dict[nn.Module, Any] = {}
+    met: set[nn.Module] = set()
 
-    def lend_copies(module: nn.Module, _: Any) -> None:
-        if module._buffers and module not in saved:
-            saved[module] = module._buffers
-            module._buffers = {name: _scratch_copy(b) for name, b in module._buffers.items()}
+    def lend(module: nn.Module, _: Any) -> None:
+        if own_buffers(module) and module not in met:
+            met.add(module)
+            _lend_buffers(module, undo)
 
-    try:
-        with nn.modules.module.register_module_forward_pre_hook(lend_copies):
-            yield
-    finally:
-        for module, buffers in saved.items():
-            module._buffers = buffers
+    with ExitStack() as undo, nn.modules.module.register_module_forward_pre_hook(lend):
+        yield
 
 
 @contextmanager
-def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
+def gradients_set_aside(parameters: Sequence[Tensor], add_new: bool = False) -> Iterator[None]:
+    """Gradients start empty inside. The earlier ones come back, with the new if `add_new`."""
     saved = [parameter.grad for parameter in parameters]
     try:
         for parameter in parameters:
             parameter.grad = None
         yield
     finally:
-        for parameter, gradient in zip(parameters, saved, strict=True):
-            parameter.grad = gradient
+        for parameter, earlier in zip(parameters, saved, strict=True):
+            if not add_new or parameter.grad is None:
+                parameter.grad = earlier
+            elif earlier is not None:
+                parameter.grad = earlier.add_(parameter.grad)
 
 
 def gradient_of(parameter: Tensor) -> Tensor:

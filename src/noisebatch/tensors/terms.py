@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from noisebatch.tensors.sandbox import random_state, set_random_state, weights_swapped
+from noisebatch.tensors.random_streams import random_state, set_random_state
+from noisebatch.tensors.sandbox import weights_swapped
 
 ByParameter = Mapping[Tensor, Tensor]
+NOTHING: ByParameter = {}
 
 
 @dataclass(frozen=True)

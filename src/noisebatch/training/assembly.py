@@ -2,29 +2,33 @@
 
 import re
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from noisebatch.config import schema
-from noisebatch.config.build import Settings, blaming, build, build_own, factory
-from noisebatch.control.base import Controller
-from noisebatch.data import custom
-from noisebatch.data.images import Augmentation
+from noisebatch.config.build import Settings, as_input_error, build, build_custom, factory
+from noisebatch.config.schema import CUSTOM
+from noisebatch.control import BoundedController, Controller, Decider, Job
+from noisebatch.control.coupling import takes_normalized_steps
+from noisebatch.data.images.pixels import Augmentation
 from noisebatch.data.module import ResizableData
+from noisebatch.data.preparation import first_examples
+from noisebatch.data.sources import custom
+from noisebatch.data.spec import DataSpec
 from noisebatch.data.splits import Holdout, Splits
 from noisebatch.errors import InputError
 from noisebatch.models.linear import Linear
-from noisebatch.optim.base import Batches, FirstHalf
-from noisebatch.order import Order
-from noisebatch.ranks import ALONE, Ranks
-from noisebatch.spec import DataSpec
+from noisebatch.noise.meter import NoiseMeter
+from noisebatch.noise.rules.normalization import couples_examples
+from noisebatch.optim.base import Batches, GradientOptimizer
+from noisebatch.tensors.device import total_memory
+from noisebatch.tensors.ranks import ALONE, Ranks
 from noisebatch.training.budget import Budget, Spent
-from noisebatch.training.convex import convex_problem
-from noisebatch.training.host import total_memory
 from noisebatch.training.learner import Learner
-from noisebatch.training.rate import Rate
+from noisebatch.training.rates.convex import convex_problem
+from noisebatch.training.rates.rate import Rate
+from noisebatch.training.resizer import BatchResizer
 from noisebatch.training.task import build_task
 
 COPIES_OF_THE_WEIGHTS = 3  # with their gradient and their momentum
@@ -34,35 +38,38 @@ def _pick(node: Settings, kind: Any) -> Settings:
     return {field.name: node[field.name] for field in fields(kind) if field.name in node}
 
 
-def build_data(settings: Settings, ranks: Ranks = ALONE) -> ResizableData:
+def build_splits(settings: Settings) -> Splits:
     node = settings["data"]
-    holdout = _pick(node, Holdout)
+    holdout = Holdout(**_pick(node, Holdout))
     if node["name"] == "custom":
-        return ResizableData(_own_splits(node, Holdout(**holdout)), settings["seed"], ranks=ranks)
-    augmentation = _pick(node, Augmentation)
-    splits = build(settings, "data", Holdout(**holdout), skip=holdout | augmentation)
-    return ResizableData(splits, settings["seed"], Augmentation(**augmentation), ranks)
+        return _custom_splits(node, holdout)
+    return cast(
+        Splits,
+        build(settings, "data", holdout, skip=_pick(node, Holdout) | _pick(node, Augmentation)),
+    )
 
 
-def _own_splits(node: Settings, holdout: Holdout) -> Splits:
-    ours = _pick(node, schema.OwnData).keys() - {"_target_"}
-    train = build_own(node, "data", skip=ours if node["path"] is None else ours - {"path"})
-    val, test = (node[key] and build_own(node[key], f"data.{key}") for key in ("val", "test"))
+def _custom_splits(node: Settings, holdout: Holdout) -> Splits:
+    ours = CUSTOM["CustomData"].keys() - {"_target_"}
+    train = build_custom(node, "data", skip=ours if node["path"] is None else ours - {"path"})
+    val, test = (node[key] and build_custom(node[key], f"data.{key}") for key in ("val", "test"))
     options = {key: node[key] for key in ("task", "num_classes", "stream_holdout", "workers")}
-    with blaming(f"data._target_={node['_target_']}"):
+    with as_input_error(f"data._target_={node['_target_']}"):
         return custom.load(holdout, train, val, test, **options)
 
 
 def build_model(settings: Settings, spec: DataSpec) -> nn.Module:
     node = settings["model"]
-    model = build_own(node, "model") if node["name"] == "custom" else build(settings, "model", spec)
+    model = (
+        build_custom(node, "model") if node["name"] == "custom" else build(settings, "model", spec)
+    )
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_: {node['_target_']} is not a torch.nn.Module")
     return model
 
 
 def _check_model_size(settings: Settings, spec: DataSpec) -> None:
-    """Linux grants more memory than it has, and would kill the run with no message."""
+    """Refuse a model that cannot fit. Linux would grant the memory, and then kill the run."""
     with torch.device("meta"):
         weights = sum(parameter.numel() for parameter in build_model(settings, spec).parameters())
     needed = COPIES_OF_THE_WEIGHTS * weights * torch.float32.itemsize
@@ -74,10 +81,12 @@ def _check_model_size(settings: Settings, spec: DataSpec) -> None:
 
 
 def build_controller(settings: Settings, population: int | None) -> Controller:
-    """Its sizes are cut to the data's. An optimizer that takes whole batches gets all of it."""
+    """The controller, with no size above the data's, or with all of it for whole-batch steps."""
     micro_batch = settings["noise"]["micro_batch"]
     controller: Controller = build(settings, "controller", micro_batch=micro_batch)
     kind, name = factory(settings["optimizer"], "optimizer").func, settings["optimizer"]["name"]
+    if not (isinstance(kind, type) and issubclass(kind, GradientOptimizer)):
+        raise InputError("optimizer._target_ must be a noisebatch.optim.base.GradientOptimizer")
     if population is None:
         if kind.finite_sum:
             raise InputError(
@@ -86,17 +95,16 @@ def build_controller(settings: Settings, population: int | None) -> Controller:
             )
         return controller
     if kind.whole_batch:
-        if controller.adapts:
+        if isinstance(controller, BoundedController):
             raise InputError(
                 f"optimizer={name} takes all examples at every step, which leaves nothing for "
                 f"controller={settings['controller']['name']} to choose; use controller=fixed"
             )
         controller = replace(controller, batch_size=population)
-    sizes: Settings = {key: min(getattr(controller, key), population) for key in controller.SIZES}
-    return replace(controller, **sizes)
+    return controller.up_to(population)
 
 
-def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> FirstHalf:
+def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> GradientOptimizer:
     node = settings["optimizer"]
     make = factory(node, "optimizer", skip=["clip", "average"])
     if make.func.needs_closure and settings["device"]["precision"] in ("16", "16-mixed"):
@@ -113,43 +121,75 @@ def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> F
     if not groups:
         raise InputError("model._target_: the model has no parameter to train")
     options = make.keywords | {"lr": node["lr"] or 0.0}  # every step sets it
-    optimizer: FirstHalf = make.func.for_run(list(groups.values()), batches, **options)
+    optimizer: GradientOptimizer = make.func.for_run(list(groups.values()), batches, **options)
     return optimizer
 
 
-def build_learner(
-    settings: Settings, data: ResizableData, controller: Controller
-) -> tuple[Learner, Controller]:
-    """Also returns the controller, within the bounds that the optimizer needs."""
-    spec, node = data.splits.spec, settings["optimizer"]
+def _model_to_train(settings: Settings, splits: Splits) -> nn.Module:
     if settings["model"]["name"] != "custom":
-        _check_model_size(settings, spec)
-    model = build_model(settings, spec)
+        _check_model_size(settings, splits.spec)
+    model = build_model(settings, splits.spec)
     if any(map(nn.parameter.is_lazy, model.parameters())):
-        with blaming("the model does not fit the data"):
-            model(data.sample(2, next(model.parameters())).inputs)
+        with as_input_error("the model does not fit the data"):
+            model(first_examples(splits, 2, next(model.parameters())).inputs)
     if settings["device"]["precision"] in ("64", "64-true"):
         model.double()  # before Lightning does, so that the optimizer knows the weights' size
-    batches = Batches(data.population, *controller.bounds, controller.micro_batch, data.ranks.count)
-    optimizer = build_optimizer(settings, model, batches)
-    if (block := optimizer.block_size) > 1:
-        data.order = Order(data.order.size, data.seed, block)
-        two_blocks = min(2 * block, controller.max_batch)
-        controller = replace(controller, min_batch=max(controller.min_batch, two_blocks))
+    return model
 
-    problem = None
+
+def _build_rate(
+    settings: Settings,
+    model: nn.Module,
+    splits: Splits,
+    optimizer: GradientOptimizer,
+    smallest: int,
+) -> Rate:
+    lr, problem = settings["optimizer"]["lr"], None
     if isinstance(model, Linear) and settings["loss"]["_target_"] is None:
-        problem = convex_problem(model, data, **settings["penalty"])
-    if node["lr"] is None and problem is None:
+        problem = convex_problem(model, splits, **settings["penalty"])
+    if lr is None and problem is None:
         raise InputError(
             "optimizer.lr must be set: it follows from the data only for model=linear with its "
             "usual loss"
         )
-    budget = Budget.of(settings["budget"], data.population)
-    data.limit, data.micro_batch = budget.samples, controller.micro_batch
-    smallest = controller.bounds[0]
-    rate = Rate(node["lr"], build(settings, "schedule"), budget, optimizer, problem, smallest)
+    budget = Budget.of(settings["budget"], splits.train.size)
+    rate = Rate(lr, build(settings, "schedule"), budget, optimizer, problem, smallest)
     rate(Spent(), smallest)  # a schedule that lacks a constant says so now
-    task = build_task(settings, spec, model.loss if isinstance(model, Linear) else None, data.ranks)
-    average = node.get("average", False)
-    return Learner(model, task, data, optimizer, rate, node["clip"], average), controller
+    return rate
+
+
+def build_learner(settings: Settings, splits: Splits, ranks: Ranks = ALONE) -> Learner:
+    population, noise, node = splits.train.size, settings["noise"], settings["optimizer"]
+    controller, model = build_controller(settings, population), _model_to_train(settings, splits)
+    batches = Batches(population, *controller.bounds, controller.micro_batch, ranks.count)
+    optimizer = build_optimizer(settings, model, batches)
+    if optimizer.block_size > 1 and isinstance(controller, BoundedController):
+        two_blocks = min(2 * optimizer.block_size, controller.max_batch)
+        controller = replace(controller, min_batch=max(controller.min_batch, two_blocks))
+    rate = _build_rate(settings, model, splits, optimizer, controller.bounds[0])
+    data = ResizableData(
+        splits,
+        settings["seed"],
+        Augmentation(**_pick(settings["data"], Augmentation))
+        if splits.spec.kind == "image"
+        else None,
+        ranks,
+        micro_batch=controller.micro_batch,
+        block=optimizer.block_size,
+        limit=rate.budget.samples,
+        coupled=couples_examples(model),
+    )
+    decider = Decider(controller, noise["every"])
+    decider.serve(Job(rate.lr, None, population, takes_normalized_steps(optimizer.defaults)))
+    halve = controller.halves_small_batches
+    meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"], halve)
+    return Learner(
+        model,
+        build_task(settings, splits.spec, model.loss if isinstance(model, Linear) else None, ranks),
+        BatchResizer(meter, decider, data),
+        optimizer,
+        rate,
+        clip=node["clip"],
+        average=node.get("average", False),
+        chunk_size=settings["device"]["chunk_size"],
+    )

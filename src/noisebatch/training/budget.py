@@ -7,22 +7,15 @@ from typing import Any
 from noisebatch.errors import InputError
 
 
-@dataclass
+@dataclass(frozen=True)
 class Spent:
     steps: int = 0
     samples: int = 0
     grad_evals: int = 0
     seconds: float = 0.0
 
-    def half_a_step_on(self, batch_size: int) -> "Spent":
-        """Where a schedule is read, so that neither the first nor the last step has a rate of 0."""
-        half = batch_size / 2
-        more: dict[str, Any] = {
-            "steps": self.steps + 0.5,
-            "samples": self.samples + half,
-            "grad_evals": self.grad_evals + half,
-        }
-        return replace(self, **more)
+    def plus(self, **amounts: Any) -> "Spent":
+        return replace(self, **{unit: getattr(self, unit) + more for unit, more in amounts.items()})
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,8 @@ class Budget:
     def samples(self) -> int | None:
         return int(self.limits["samples"]) if "samples" in self.limits else None
 
-    def share(self, spent: Spent) -> float:
+    def progress(self, spent: Spent) -> float:
+        """The part of the budget that is spent."""
         amounts = vars(spent)
         return float(min(1.0, max(amounts[unit] / limit for unit, limit in self.limits.items())))
 

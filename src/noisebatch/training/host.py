@@ -6,7 +6,6 @@ import multiprocessing
 import platform
 import warnings
 
-import psutil
 import torch
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from PIL import Image
@@ -41,18 +40,12 @@ def _asked_for(device: Settings) -> str:
 
 
 def accelerator(device: Settings) -> str:
-    """Apple's GPUs have no float64."""
+    """Lightning's name for the device. Apple's GPUs have no float64, so `auto` passes them over."""
     double = device["precision"].startswith("64")
     if double and device["name"] == "mps":
         raise InputError("device=mps has no float64; set device.precision=32-true or device=cpu")
     name = _asked_for(device)
     return "cpu" if double and name == "auto" and not torch.cuda.is_available() else name
-
-
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
 
 
 def _quieten_libraries() -> None:
@@ -66,7 +59,7 @@ def _quieten_libraries() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, and then every step faults them in again."""
+    """Stop glibc from giving large blocks back to the system, which every step would fault in."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 256 << 20)

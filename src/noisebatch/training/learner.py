@@ -1,27 +1,28 @@
-"""The LightningModule. One step: gradient, clip, update."""
+"""The LightningModule. `training_step` is the method: split, measure, step, resize."""
 
 import math
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any, cast
 
-import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from noisebatch.batch import Batch
-from noisebatch.data.module import ResizableData
+from noisebatch.data.module import Draw
 from noisebatch.data.splits import Split
 from noisebatch.errors import Diverged
 from noisebatch.models.linear import Linear
-from noisebatch.objective import Objective
-from noisebatch.optim.base import FirstHalf
-from noisebatch.tensors.sandbox import random_streams_restored, weights_swapped
+from noisebatch.optim.base import GradientOptimizer
+from noisebatch.tensors.random_streams import random_streams_restored
+from noisebatch.tensors.sandbox import weights_swapped
 from noisebatch.training.budget import Spent
-from noisebatch.training.rate import Rate
+from noisebatch.training.objective import Objective
+from noisebatch.training.rates.rate import Rate
+from noisebatch.training.rehearsal import rehearse
+from noisebatch.training.resizer import BatchResizer
 from noisebatch.training.step_source import StepSource
 from noisebatch.training.task import Task
 
@@ -29,70 +30,87 @@ EVALUATION_BATCH = 256
 
 
 class Learner(LightningModule):
-    """Owns the loss and the update. Callbacks measure the gradient and resize the batch.
+    """Owns the loss and the update. Its callback, `noise`, measures and resizes.
 
     Attributes:
-        figures: the latest step's loss, metric, batch size and rate.
         average: the mean of the iterates (Polyak), if that is what the run delivers.
+        chunk_size: the user's limit on the examples in one pass, if any.
     """
 
     def __init__(
         self,
         model: nn.Module,
         task: Task,
-        data: ResizableData,
-        optimizer: FirstHalf,
+        noise: BatchResizer,
+        optimizer: GradientOptimizer,
         rate: Rate,
+        *,
         clip: float | None = None,
         average: bool = False,
+        chunk_size: int | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.task, self.data, self.budget = model, task, data, rate.budget
-        self.optimizer, self.rate, self.clip = optimizer, rate, clip
-        # Registered so that they follow the model's device and type.
-        parts = (task.criterion, task.score)
-        self.task_modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
+        self.model, self.task, self.noise, self.data = model, task, noise, noise.data
+        self.optimizer, self.rate, self.budget, self.clip = optimizer, rate, rate.budget, clip
+        self.task_modules = nn.ModuleList(task.modules)  # so that they follow the device and type
         self.average = AveragedModel(model, use_buffers=True) if average else None
-        self.objective = Objective(model, task.loss, data.ranks)
-        self.objective.forget_observations = task.score.reset
-        self.spent = Spent()
-        self.figures: dict[str, float] = {}
+        self.chunk_size, self.spent = chunk_size, Spent()
+        self._saved_chunk: int | None = None
 
-    def configure_optimizers(self) -> Optimizer:
-        return self.optimizer
+    def training_step(self, draw: Draw) -> dict[str, Any]:
+        """One batch. Returns its figures, which Lightning hands to the callbacks that log them."""
+        noise, objective, optimizer = self.noise, self.objective, self.optimizer
+        evaluations, progress = objective.grad_evals, self.budget.progress(self.spent)
+        rate = self.rate(self.spent, draw.wanted, noise.decider.gain(draw.wanted), draw.cut)
+        optimizer.set_rate(rate)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> None:
-        size, progress = self.data.drawn_size, self.budget.share(self.spent)
-        rate = self.rate(self.spent, self.data.wanted_size, self.data.cut)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
-            self.objective.scale = scaler.scale(torch.ones((), device=self.device))
+        # Split: the optimizer takes its gradient, while the meter watches each micro-batch.
+        meter = noise.split()
+        source = StepSource(objective, self.data, draw, meter, self.task, optimizer, progress)
+        loss = optimizer.fill_gradient(source).item()
+        if not math.isfinite(loss):
+            raise Diverged(f"the loss is {loss} at step {self.spent.steps + 1}")
 
-        self.task.score.reset()
-        source = StepSource(self.objective, self.data, batch, self.task.observe, progress)
-        self._loss: Tensor = self.optimizer.fill_gradient(source)
-        self.figures = {"batch_size": size, "lr": rate}
-        # Lightning's wrapper first runs `on_before_optimizer_step`: the callbacks', then ours.
+        # Measure: σ² and SNR, before clipping changes the gradient.
+        reading = noise.measure(objective, draw.batch)
+
+        # Step.
+        self._update_weights()
+
+        # Resize: the reading sets the very next batch.
+        figures = noise.resize(reading)
+
+        evaluations = int(sum(self.data.ranks.gather(objective.grad_evals - evaluations)[0]))
+        self.spend(steps=1, samples=draw.size, grad_evals=evaluations)
+        figures |= {"batch_size": draw.size, "lr": rate, "loss": loss} | self.task.figure()
+        return {"figures": figures}
+
+    def _update_weights(self) -> None:
         cast(LightningOptimizer, self.optimizers()).step()
         if self.data.ranks.count > 1:
             self.data.ranks.follow_leader(list(self.model.buffers()))
         if self.average is not None:
             self.average.update_parameters(self.model)
 
-        self.spent.steps += 1
-        self.spent.samples += size
-        self.spent.grad_evals += int(sum(self.data.ranks.gather(self.objective.grad_evals)[0]))
-        self.objective.grad_evals = 0
-
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        loss = self._loss.item()
-        if not math.isfinite(loss):
-            raise Diverged(f"the loss is {loss} at step {self.spent.steps + 1}")
-        self.figures |= {"loss": loss, self.task.metric_name: float(self.task.score.compute())}
+        """Clip, now that Lightning has removed any loss scale."""
         if self.clip is not None:
             nn.utils.clip_grad_norm_(self.objective.parameters, self.clip)
+
+    def spend(self, **amounts: float) -> None:
+        self.spent = self.spent.plus(**amounts)
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.optimizer
+
+    def on_fit_start(self) -> None:
+        """Rehearse a step, now that the model has its device and its precision."""
+        precision = self.trainer.precision_plugin
+        with precision.forward_context():
+            plan = rehearse(self.model, self.task, self.noise, self.chunk_size, self._saved_chunk)
+        scaler = getattr(precision, "scaler", None)
+        self.objective = Objective(self.model, self.task.loss, self.data.ranks, plan, scaler)
 
     def output(self) -> AbstractContextManager[None]:
         """Put in place the weights that the run delivers, which may be an average."""
@@ -117,19 +135,16 @@ class Learner(LightningModule):
     def evaluate(self, split: Split | None, prefix: str) -> dict[str, float]:
         if split is None:
             return {}
-        size = min(self.objective.chunk_size or EVALUATION_BATCH, EVALUATION_BATCH)
+        size = min(self.objective.chunks.size or EVALUATION_BATCH, EVALUATION_BATCH)
         batches = self.data.whole(split, size, next(self.parameters()))
-        self.task.score.reset()
         precision = self.trainer.precision_plugin.forward_context()
         with random_streams_restored(), self.output(), precision:
-            loss = self.objective.evaluate(batches, self.task.observe)
-        score = float(self.task.score.compute())
-        return {f"{prefix}_loss": loss, f"{prefix}_{self.task.metric_name}": score}
+            loss = self.objective.evaluate(batches, self.task)
+        return {f"{prefix}_{name}": v for name, v in ({"loss": loss} | self.task.figure()).items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["spent"] = asdict(self.spent)
-        checkpoint["chunk_size"] = self.objective.chunk_size
+        checkpoint["chunk_size"] = self.objective.chunks.size
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.spent = Spent(**checkpoint["spent"])
-        self.objective.chunk_size = checkpoint["chunk_size"]
+        self.spent, self._saved_chunk = Spent(**checkpoint["spent"]), checkpoint["chunk_size"]

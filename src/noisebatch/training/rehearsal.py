@@ -1,99 +1,85 @@
-"""A trial step before training: it finds what does not fit together, and chooses the chunk size."""
+"""A trial step before training: it finds what does not fit together, and plans the chunks."""
 
 import math
 import warnings
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
-from noisebatch.batch import Batch
-from noisebatch.config.build import blaming
+from noisebatch.config.build import as_input_error
+from noisebatch.data.batch import Batch
+from noisebatch.data.preparation import first_examples
 from noisebatch.errors import InputError
-from noisebatch.noise.meter import NoiseMeter
-from noisebatch.noise.rules.normalization import uses_batch_statistics
-from noisebatch.objective import Objective
+from noisebatch.tensors.device import total_memory
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.sandbox import sandbox
-from noisebatch.training.host import total_memory
-from noisebatch.training.learner import Learner
+from noisebatch.training.chunks import ChunkPlan
+from noisebatch.training.objective import Objective
+from noisebatch.training.resizer import BatchResizer
+from noisebatch.training.task import Task
 
 TRIAL_EXAMPLES = 8
 CPU_CHUNK_BYTES = 256 << 20  # of activations; a CPU gains nothing from larger chunks
-MEMORY_SHARE = 0.25  # the backward pass needs room of its own beside the activations
+MEMORY_FRACTION = 0.25  # the backward pass needs room of its own beside the activations
 
 
-class Rehearsal(Callback):
-    def __init__(self, meter: NoiseMeter, chunk_size: int | None, largest_batch: int) -> None:
-        self.meter, self.chunk_size, self.largest_batch = meter, chunk_size, largest_batch
+def rehearse(
+    model: nn.Module, task: Task, noise: BatchResizer, asked: int | None, saved: int | None
+) -> ChunkPlan:
+    """`asked` is the user's chunk size, and `saved` is what a resumed run had come down to."""
+    data, meter, objective = noise.data, noise.meter, Objective(model, task.loss)
+    weights, largest_batch = objective.parameters, noise.decider.controller.bounds[1]
+    with (
+        as_input_error("the model, the loss and the metric do not fit the data"),
+        warnings.catch_warnings(),
+        sandbox(nn.ModuleList([model, *task.modules])),
+    ):
+        warnings.filterwarnings("error", "Using a target size")
+        batch = first_examples(data.splits, TRIAL_EXAMPLES, weights[0])
+        example_bytes = _activation_bytes(model, task, batch) / batch.size
+        objective.backward(batch, meter=meter.for_rehearsal())
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(pl_module, Learner)
-        learner, data, objective = pl_module, pl_module.data, pl_module.objective
-        trial = NoiseMeter(2, self.meter.engine)
-        with (
-            blaming("the model, the loss and the metric do not fit the data"),
-            warnings.catch_warnings(),
-            trainer.precision_plugin.forward_context(),
-            sandbox(learner),
-        ):
-            warnings.filterwarnings("error", "Using a target size")
-            batch = data.sample(TRIAL_EXAMPLES, objective.parameters[0])
-            example_bytes = _activation_bytes(learner, batch) / batch.size
-            probe = Objective(learner.model, learner.task.loss)
-            probe.meter = trial
-            probe.backward(batch)
-        self.meter.replayed, self.meter.planner = trial.replayed, trial.planner
-
-        data.coupled = any(map(uses_batch_statistics, learner.model.modules()))
-        if min(self.largest_batch, data.population or math.inf) < data.smallest_batch:
-            each = "two examples, for BatchNorm" if data.coupled else "an example"
+    if min(largest_batch, data.population or math.inf) < data.smallest_batch:
+        each = "two examples, for BatchNorm" if data.coupled else "an example"
+        raise InputError(
+            f"controller: this run needs a batch of at least {data.smallest_batch}, since each "
+            f"device needs {each}"
+        )
+    summed = getattr(task.criterion, "reduction", None) == "sum"
+    if summed and (asked is not None or data.ranks.count > 1):
+        raise InputError("device.chunk_size and device=ddp need a loss that is a mean, not a sum")
+    coupled = data.coupled or bool(meter.planner.plan and meter.planner.plan.mixes_examples)
+    free, may_shrink = (
+        task.is_plain_mean and not coupled,
+        asked is not None or not (coupled or summed),
+    )
+    size = min(filter(None, (asked, saved)), default=None)
+    if not may_shrink:
+        needed = example_bytes * largest_batch / data.ranks.count
+        if needed > total_memory(weights[0].device):
             raise InputError(
-                f"controller: this run needs a batch of at least {data.smallest_batch}, since each "
-                f"device needs {each}"
+                f"a batch of {largest_batch:,} needs {needed / 1e9:.0f} GB at once, more than "
+                "there is. Lower it, or accept that chunks change this model, and set "
+                "device.chunk_size"
             )
-        plan = trial.planner.plan
-        coupled = data.coupled or (plan is not None and plan.mixes_examples)
-        summed = getattr(learner.task.criterion, "reduction", None) == "sum"
-        if summed and (self.chunk_size is not None or data.ranks.count > 1):
-            raise InputError(
-                "device.chunk_size and device=ddp need a loss that is a mean, not a sum"
-            )
-        free_to_chunk = learner.task.is_plain_mean and not coupled
-        objective.chunk_unit = self.meter.micro_batch
-        objective.may_chunk = self.chunk_size is not None or not (coupled or summed)
-        objective.chunk_size = self._chunk_size(learner, example_bytes, free_to_chunk)
-        # Once a replay is needed, running the micro-batches once each beats running them twice.
-        needs_loop = self.meter.engine == "loop" or (self.meter.engine == "auto" and trial.replayed)
-        objective.chunk_by_micro_batch = bool(free_to_chunk and needs_loop)
-        objective.separable = free_to_chunk and not trial.replayed and self.meter.engine != "loop"
-
-    def _chunk_size(self, learner: Learner, example_bytes: float, free: bool) -> int | None:
-        objective, micro_batch = learner.objective, self.meter.micro_batch
-        restored = objective.chunk_size  # what a resumed run had come down to
-        if self.chunk_size is not None:
-            return min(self.chunk_size, restored or self.chunk_size)
-        if not objective.may_chunk:
-            needed = example_bytes * self.largest_batch / objective.ranks.count
-            if needed > total_memory(learner.device):
-                raise InputError(
-                    f"a batch of {self.largest_batch:,} needs {needed / 1e9:.0f} GB at once, "
-                    "more than there is. Lower it, or accept that chunks change this model, and "
-                    "set device.chunk_size"
-                )
-        if restored is not None or not objective.may_chunk:
-            return restored
-        fitting = MEMORY_SHARE * total_memory(learner.device) / example_bytes
-        if free and learner.device.type == "cpu":
-            # Every chunk reads the weights again, so it must be large enough to be worth that.
-            weight_bytes = sum(parameter.nbytes for parameter in objective.parameters)
-            enough = max(CPU_CHUNK_BYTES, 8 * weight_bytes) / example_bytes
-            fitting = min(fitting, max(enough, micro_batch))
-        return int(fitting // micro_batch * micro_batch or max(fitting, 1))
+    elif size is None:
+        size = _fitting_size(weights, example_bytes, meter.micro_batch, free)
+    # Once a replay is needed, running the micro-batches once each beats running them twice.
+    replays = meter.engine == "loop" or bool(meter.replayed)
+    return ChunkPlan(size, may_shrink, meter.micro_batch, free and replays, free and not replays)
 
 
-def _activation_bytes(learner: Learner, batch: Batch) -> int:
+def _fitting_size(weights: list[Tensor], example_bytes: float, micro_batch: int, free: bool) -> int:
+    fitting = MEMORY_FRACTION * total_memory(weights[0].device) / example_bytes
+    if free and weights[0].is_cpu:
+        # Every chunk reads the weights again, so it must be large enough to be worth that.
+        enough = max(CPU_CHUNK_BYTES, 8 * sum(each.nbytes for each in weights)) / example_bytes
+        fitting = min(fitting, max(enough, micro_batch))
+    return int(fitting // micro_batch * micro_batch or max(fitting, 1))
+
+
+def _activation_bytes(model: nn.Module, task: Task, batch: Batch) -> int:
     """Run the model, the loss and the metric, and count what the backward pass has to keep."""
     storages: dict[int, int] = {}
 
@@ -106,13 +92,13 @@ def _activation_bytes(learner: Learner, batch: Batch) -> int:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(count, unpack):
-        outputs = learner.model(batch.inputs)
-        loss = learner.task.loss(outputs, batch.targets)
+        outputs = model(batch.inputs)
+        loss = task.loss(outputs, batch.targets)
     if not isinstance(loss, Tensor) or loss.ndim:
         raise InputError("loss: it must return one number, the mean over the batch")
-    learner.task.observe(map_tensors(Tensor.detach, outputs), batch.targets)
-    if learner.task.score.compute().numel() != 1:
+    task.observe(map_tensors(Tensor.detach, outputs), batch.targets)
+    if task.score.compute().numel() != 1:
         raise InputError("metric: it must give one number")
-    for parameter in learner.parameters():
+    for parameter in model.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return max(sum(storages.values()), 1)

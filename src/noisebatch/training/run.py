@@ -8,19 +8,18 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from noisebatch.callbacks.resize import BatchResizer
 from noisebatch.config.build import Settings
 from noisebatch.errors import Diverged, InputError, OutOfMemory, Stopped
-from noisebatch.noise.meter import NoiseMeter
-from noisebatch.ranks import ALONE, Ranks
-from noisebatch.run_folder import FORMAT, RunFolder, write_json
-from noisebatch.training.assembly import build_controller, build_data, build_learner
-from noisebatch.training.checkpoints import AtomicCheckpointIO, Checkpointer, save_tensors
+from noisebatch.formats.files import write_json
+from noisebatch.formats.migrations import FORMAT
+from noisebatch.runs.folder import RunFolder
+from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.training.assembly import build_learner, build_splits
+from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer, save_tensors
+from noisebatch.training.callbacks.progress_bar import ProgressBar
+from noisebatch.training.callbacks.recorder import Recorder
 from noisebatch.training.host import accelerator, prepare_host
-from noisebatch.training.progress_bar import ProgressBar
-from noisebatch.training.recorder import Recorder
-from noisebatch.training.rehearsal import Rehearsal
-from noisebatch.training.strategy import ObjectiveReduces
+from noisebatch.training.strategy import ManualReduceDDP
 from noisebatch.training.summary import closing_lines, summarize
 
 RANK_STRIDE = 2654435761
@@ -51,20 +50,12 @@ class Run(Callback):
     ) -> None:
         self.settings, self.folder, self.overrides, self.ranks = settings, folder, overrides, ranks
         seed_everything(settings["data"]["split_seed"], verbose=False)
-        self.data = build_data(settings, ranks)
+        splits = build_splits(settings)
         seed_everything(settings["seed"], verbose=False)
-        controller = build_controller(settings, self.data.population)
-        self.learner, controller = build_learner(settings, self.data, controller)
+        self.learner = build_learner(settings, splits, ranks)
         if not ranks.leads:  # dropout masks must differ
             seed_everything((settings["seed"] + RANK_STRIDE * ranks.index) % 2**32, verbose=False)
-        noise = settings["noise"]
-        meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"])
-        objective = self.learner.objective
-        self.noise = BatchResizer(
-            objective, self.data, controller, meter, noise["every"] or controller.measure_every
-        )
-        self.noise.peak_rate, self.learner.rate.gain = self.learner.rate.lr, self.noise.gain
-        self.recorder = Recorder(self.learner, self.noise, folder, settings)
+        self.recorder = Recorder(self.learner, folder, settings)
         self.checkpointer = Checkpointer(
             self.recorder,
             settings["checkpoint"]["every_steps"],
@@ -74,18 +65,18 @@ class Run(Callback):
 
     def _trainer(self) -> Trainer:
         device = self.settings["device"]
-        assert self.noise.controller is not None
-        rehearsal = Rehearsal(
-            self.noise.meter, device["chunk_size"], self.noise.controller.bounds[1]
-        )
-        bar = [ProgressBar(self.recorder)] * (self.settings["progress_bar"] and self.ranks.leads)
+        # In this order: the folder is made before it is written to, and a checkpoint comes after
+        # its step's row.
+        callbacks = [self, self.learner.noise, self.recorder, self.checkpointer]
+        if self.settings["progress_bar"] and self.ranks.leads:
+            callbacks.insert(-1, ProgressBar(self.recorder))
         return Trainer(
             accelerator=accelerator(device),
-            strategy=ObjectiveReduces() if self.ranks.count > 1 else "auto",
+            strategy=ManualReduceDDP() if self.ranks.count > 1 else "auto",
             devices=device.get("devices", 1),
             num_nodes=device.get("num_nodes", 1),
             precision=_FULL_PRECISION_NAMES.get(device["precision"], device["precision"]),
-            callbacks=[rehearsal, self, self.noise, self.recorder, *bar, self.checkpointer],
+            callbacks=callbacks,
             plugins=[AtomicCheckpointIO(), LightningEnvironment()],
             max_epochs=-1,
             logger=False,
@@ -94,10 +85,12 @@ class Run(Callback):
             enable_model_summary=False,
         )
 
-    def on_fit_start(self, *_: object) -> None:
-        """The rehearsal has passed, so the folder now becomes a run."""
+    def on_train_start(self, *_: object) -> None:
+        """Make the folder a run, now that the rehearsal has passed."""
         if self.overrides is not None and self.ranks.leads:
-            write_json(self.folder.data_spec, {"format": FORMAT, **asdict(self.data.splits.spec)})
+            write_json(
+                self.folder.data_spec, {"format": FORMAT, **asdict(self.learner.data.splits.spec)}
+            )
             self.folder.write_config(self.settings, self.overrides)
 
     def fit(self) -> None:
@@ -107,7 +100,7 @@ class Run(Callback):
             raise InputError(f"{folder.checkpoint} is missing, so the run cannot continue")
         try:
             checkpoint = folder.checkpoint if resuming else None
-            trainer.fit(self.learner, datamodule=self.data, ckpt_path=checkpoint)
+            trainer.fit(self.learner, datamodule=self.learner.data, ckpt_path=checkpoint)
         except Diverged as error:
             self._write_summary("diverged", str(error))
             raise Diverged(
@@ -120,10 +113,10 @@ class Run(Callback):
         except SystemExit as stop:
             if isinstance(stop, Stopped) or not trainer.interrupted:
                 raise
-            self.checkpointer.signal = signal.SIGINT  # Lightning turns Ctrl-C into an exit
+            self.checkpointer.request_stop(signal.SIGINT)  # Lightning turns Ctrl-C into an exit
         finally:
             self.recorder.close()
-            self.data.close()
+            self.learner.data.close()
         finished = self.recorder.finished and not trainer.interrupted
         if finished and self.ranks.leads:
             with self.learner.output():

@@ -2,11 +2,11 @@
 
 from lightning.pytorch.strategies import DDPStrategy
 
-from noisebatch.ranks import Ranks
+from noisebatch.tensors.ranks import Ranks
 
 
-class ObjectiveReduces(DDPStrategy):
-    """torch's wrapper would reduce after every backward pass: for each chunk, term and replay."""
+class ManualReduceDDP(DDPStrategy):
+    """Wraps nothing: torch's wrapper would reduce for each chunk, term and replay."""
 
     def configure_ddp(self) -> None:
         assert self.model is not None

@@ -10,8 +10,9 @@ from typing import Any
 import psutil
 import torch
 
-from noisebatch.run_folder import FORMAT
-from noisebatch.training.recorder import Recorder
+from noisebatch.control.base import BoundedController, ProportionalController
+from noisebatch.formats.migrations import FORMAT
+from noisebatch.training.callbacks.recorder import Recorder
 
 PACKAGES = ("noisebatch", "torch", "torchvision", "lightning", "hydra-core", "numpy")
 MOST_OF_THE_RUN = 0.5
@@ -20,13 +21,15 @@ MOST_OF_THE_RUN = 0.5
 def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dict[str, Any]:
     spent, metric = recorder.learner.spent, recorder.learner.task.metric_name
     held_out = [f"{split}_{name}" for split in ("val", "test") for name in ("loss", metric)]
-    held_out += ["train_objective"] * recorder.learner.is_linear
+    if recorder.learner.is_linear:
+        held_out.append("train_objective")
+    decider = recorder.learner.noise.decider
     figures = {name: recorder.held_out.get(name, math.nan) for name in held_out} | {
         "mean_batch_size": spent.samples / spent.steps if spent.steps else math.nan,
-        "noise_scale": recorder.noise.noise_scale,
-        "median_noise_scale": recorder.noise.history.median,
+        "noise_scale": decider.noise_scale,
+        "median_noise_scale": decider.history.median,
     }
-    advised = recorder.noise.recommendation
+    advised = decider.recommendation
     return {
         "format": FORMAT,
         "status": status,
@@ -40,7 +43,7 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
         "recommended_batch": advised and advised.batch,
         "recommended_range": advised and [advised.low, advised.high],
         "recommended_lr": advised and advised.lr,
-        **recorder.noise.costs,
+        **decider.costs,
         "threads": torch.get_num_threads(),
         "peak_memory": _peak_memory(),
         "versions": _versions(),
@@ -77,10 +80,11 @@ def closing_lines(recorder: Recorder) -> list[str]:
             score = recorder.held_out[f"{split}_{metric}"]
             shown = f"{score:.2%}" if metric == "accuracy" else f"{score:.4g}"
             lines.append(f"{label + ':':<13}{metric} {shown}, loss {loss:.4g}")
-    lines.append(f"Noise scale: {_describe_noise(recorder.noise.noise_scale)}")
-    if (advised := recorder.noise.recommendation) is not None:
+    decider = recorder.learner.noise.decider
+    lines.append(f"Noise scale: {_describe_noise(decider.noise_scale, decider.history.median)}")
+    if (advised := decider.recommendation) is not None:
         lines.append(f"Recommended: {advised}")
-    if cost := recorder.noise.costs.get("step_cost"):
+    if cost := decider.costs.get("step_cost"):
         lines.append(
             f"Step cost:   as much as {cost:g} examples; controller.step_cost={cost:g} repeats "
             "this run exactly"
@@ -91,21 +95,27 @@ def closing_lines(recorder: Recorder) -> list[str]:
     return lines
 
 
-def _describe_noise(noise_scale: float) -> str:
-    if math.isnan(noise_scale):
+def _describe_noise(last: float, median: float) -> str:
+    def examples(count: float) -> str:
+        return f"{count:,.0f} examples" if count >= 10 else f"{count:.2g} examples"
+
+    if math.isnan(last):
         return "unknown: no batch had two micro-batches to compare"
-    if math.isinf(noise_scale):
-        return "too large to resolve: at the end, noise outweighed the gradient"
-    return f"{noise_scale:,.0f} examples" if noise_scale >= 10 else f"{noise_scale:.2g} examples"
+    ending = examples(last) if math.isfinite(last) else "too large to resolve"
+    return ending if math.isnan(median) else f"median {examples(median)}; at the end, {ending}"
 
 
 def _advice(recorder: Recorder) -> str | None:
-    controller, sizes = recorder.noise.controller, recorder.sizes
-    if controller is None or not controller.adapts or controller.min_batch == controller.max_batch:
+    controller, sizes = recorder.learner.noise.decider.controller, recorder.sizes
+    if (
+        not isinstance(controller, BoundedController)
+        or controller.min_batch == controller.max_batch
+    ):
         return None
     at_top = sum(n for size, n in sizes.items() if size >= controller.ceiling) / sizes.total()
     at_bottom = sum(n for size, n in sizes.items() if size <= controller.min_batch) / sizes.total()
-    changes = ["lower controller.C for smaller batches"] * controller.follows_C
+    follows_C = isinstance(controller, ProportionalController)
+    changes = ["lower controller.C for smaller batches"] if follows_C else []
     if controller.max_batch != recorder.learner.data.population:
         changes.append("raise controller.max_batch")
     if at_top > MOST_OF_THE_RUN and changes:
@@ -116,7 +126,7 @@ def _advice(recorder: Recorder) -> str | None:
             f"steps. {change}."
         )
     if at_bottom > MOST_OF_THE_RUN:
-        change = "Raise controller.C" if controller.follows_C else "Lower controller.min_batch"
+        change = "Raise controller.C" if follows_C else "Lower controller.min_batch"
         change += ". If the loss has stalled, lower optimizer.lr: a high rate does this too"
         if not controller.halves_small_batches and controller.min_batch <= controller.micro_batch:
             change = (

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanSquaredError, Metric
 
-from noisebatch.config.build import Settings, blaming, build_own, factory
+from noisebatch.config.build import Settings, as_input_error, build_custom, factory
+from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.ranks import ALONE, Ranks
-from noisebatch.spec import DataSpec
 from noisebatch.tensors.norms import widen
+from noisebatch.tensors.ranks import ALONE, Ranks
 
 IGNORED = -100  # torch's default `ignore_index`
 
@@ -27,7 +27,7 @@ class Score(Protocol):
 
 
 class Accuracy:
-    """torchmetrics' own checks its inputs and waits for the GPU, at every step."""
+    """The part of targets predicted rightly. torchmetrics' own would wait for the GPU."""
 
     def __init__(self, criterion: Any, threshold: float, ranks: Ranks) -> None:
         self._ignored, self._threshold = getattr(criterion, "ignore_index", IGNORED), threshold
@@ -131,6 +131,17 @@ class Task:
         outputs, targets = align(outputs, targets, self.spec.kind == "text")
         self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
 
+    def reset(self) -> None:
+        self.score.reset()
+
+    def figure(self) -> dict[str, float]:
+        """The metric of what was observed since the last `reset`, under its name."""
+        return {self.metric_name: float(self.score.compute())}
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [part for part in (self.criterion, self.score) if isinstance(part, nn.Module)]
+
     @property
     def is_plain_mean(self) -> bool:
         """Whether the loss is known to be a mean over examples, and so to survive chunking."""
@@ -152,7 +163,7 @@ def build_task(
             Accuracy(criterion, decision_threshold(settings), ranks),
             "accuracy",
         )
-    metric = build_own(node, "metric")
+    metric = build_custom(node, "metric")
     if not isinstance(metric, Metric):
         raise InputError(f"metric._target_: {node['_target_']} is not a torchmetrics Metric")
     name = _name_of(metric, node["_target_"]) if node["name"] == "auto" else node["name"]
@@ -167,7 +178,7 @@ def _criterion(node: Settings, spec: DataSpec, linear_loss: str | None) -> Any:
             return LeastSquares()
         return nn.MSELoss() if spec.classes is None else ClassLoss(len(spec.classes))
     loss = factory(node, "loss")
-    with blaming(f"loss._target_={node['_target_']}"):
+    with as_input_error(f"loss._target_={node['_target_']}"):
         for name in loss.keywords.keys() & {"weight", "pos_weight"}:  # given as lists
             loss.keywords[name] = torch.as_tensor(loss.keywords[name], dtype=torch.float32)
         return loss() if inspect.isclass(loss.func) else loss

@@ -9,16 +9,17 @@ import torch
 from scipy.sparse import csr_array, issparse
 from torch import Tensor, nn
 
-from noisebatch.data.decoding import ImageSource, decode
-from noisebatch.data.module import prepare_inputs
-from noisebatch.data.sparse import as_inputs
+from noisebatch.data.images.decoding import ImageSource, decode
+from noisebatch.data.preparation import prepare_inputs
+from noisebatch.data.sources.sparse import as_inputs
+from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.run_folder import RunFolder, read_json
-from noisebatch.spec import DataSpec
+from noisebatch.formats.files import read_json
+from noisebatch.runs.folder import RunFolder
 from noisebatch.tensors.nested import map_tensors
-from noisebatch.tensors.sandbox import random_streams_restored
+from noisebatch.tensors.random_streams import random_streams_restored
 from noisebatch.training.assembly import build_model
-from noisebatch.training.checkpoints import load_tensors
+from noisebatch.training.callbacks.checkpoints import load_tensors
 from noisebatch.training.task import decision_threshold
 
 

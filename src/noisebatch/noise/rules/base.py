@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from noisebatch.noise.shares import Shares, Stacked
-from noisebatch.tensors.groups import Groups
 from noisebatch.tensors.norms import widen
+from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.private import own_parameters
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,17 @@ class LayerCall:
     layer: Any
     inputs: Tensor
     output_grads: Tensor
-    groups: Groups
+    micro_batches: Partition
     kept: Any = None
     feeds_batch_norm: bool = False
 
     @cached_property
     def grad_sums(self) -> Tensor:
         """The output gradients of a layer with channels, summed in each micro-batch."""
-        return channel_sums(self.output_grads, self.groups)
+        return channel_sums(self.output_grads, self.micro_batches)
 
     def keep_grad_sums(self, sums: Tensor) -> None:
-        """For a rule that came by them on the way."""
+        """Set `grad_sums`, for a rule that came by them on the way."""
         vars(self)["grad_sums"] = sums
 
 
@@ -50,17 +51,17 @@ class Rule(ABC):
     def weight(self, call: LayerCall) -> Shares: ...
 
     def bias(self, call: LayerCall) -> Shares:
-        return Stacked(call.groups.stack(widen(call.output_grads)).sum(1))
+        return Stacked(call.micro_batches.stack(widen(call.output_grads)).sum(1))
 
 
-def channel_sums(values: Tensor, groups: Groups) -> Tensor:
+def channel_sums(values: Tensor, micro_batches: Partition) -> Tensor:
     """(examples, rows, channels, *space) → (micro-batches, channels)."""
     space = range(3, values.ndim)
-    if groups.examples % groups.size == 0:
-        grouped: Tensor = widen(values).unflatten(0, (-1, groups.size))
+    if micro_batches.examples % micro_batches.size == 0:
+        grouped: Tensor = widen(values).unflatten(0, (-1, micro_batches.size))
         return grouped.sum((1, 2, *(d + 1 for d in space)))
     per_example = widen(values).sum((1, *space))
-    return groups.stack(per_example[:, None]).sum(1)
+    return micro_batches.stack(per_example[:, None]).sum(1)
 
 
 # Keyed by the `forward` function, so a subclass keeps its rule only if it computes the same thing.
@@ -85,6 +86,6 @@ def register(*layer_types: type[nn.Module] | str) -> Callable[[type[Rule]], type
 
 def rule_for(layer: nn.Module) -> Rule | None:
     rule = _RULES.get(_forward_name(type(layer)))
-    if rule is None or "forward" in vars(layer) or "weight" not in layer._parameters:
+    if rule is None or "forward" in vars(layer) or "weight" not in own_parameters(layer):
         return None
     return rule if rule.supports(layer) else None

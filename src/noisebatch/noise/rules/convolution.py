@@ -9,6 +9,7 @@ from torch.nn import functional
 from noisebatch.noise.rules.base import LayerCall, Rule, register
 from noisebatch.noise.shares import Shares, Stacked, formed
 from noisebatch.tensors.norms import widen
+from noisebatch.tensors.private import convolves_plainly, explicit_padding
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19
@@ -18,16 +19,16 @@ MEAN_SAMPLE = 32  # examples
 @register(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 class ConvolutionRule(Rule):
     def supports(self, layer: Any) -> bool:
-        return bool(type(layer)._conv_forward.__module__ == nn.Conv2d.__module__)
+        return convolves_plainly(layer)
 
     def row_dims(self, layer: Any, output: Tensor) -> int:
         return output.ndim - len(layer.kernel_size) - 1
 
     def weight(self, call: LayerCall) -> Shares:
-        layer, groups, grads = call.layer, call.groups, call.output_grads
+        layer, micro_batches, grads = call.layer, call.micro_batches, call.output_grads
         inputs, padding = _padded(layer, call.inputs.to(grads.dtype))
         weight = layer.weight.detach().to(grads.dtype)
-        rows = groups.size * grads.shape[1]
+        rows = micro_batches.size * grads.shape[1]
 
         def weight_grad(inputs: Tensor, grads: Tensor, weight: Tensor, copies: int) -> Tensor:
             result: Tensor = torch.ops.aten.convolution_backward.default(
@@ -47,7 +48,7 @@ class ConvolutionRule(Rule):
         def as_groups(block: slice) -> Tensor:
             """One grouped convolution, with each micro-batch as a group of channels."""
             copies = block.stop - block.start
-            wide = [_side_by_side(groups.stack(tensor)[block]) for tensor in (inputs, grads)]
+            wide = [_side_by_side(micro_batches.stack(tensor)[block]) for tensor in (inputs, grads)]
             shape = (copies * len(weight), *weight.shape[1:])
             like = weight.new_empty_strided(shape, (weight[0].numel(), *weight.stride()[1:]))
             return weight_grad(wide[0], wide[1], like, copies).view(copies, *weight.shape)
@@ -57,7 +58,7 @@ class ConvolutionRule(Rule):
             strided = [slice(None)] * 3 + [slice(None, None, step) for step in layer.stride]
             kept = inputs[tuple(strided)]
             left, right = (
-                groups.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
+                micro_batches.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
             )
             return torch.bmm(left.mT, right).view(-1, *weight.shape)
 
@@ -69,13 +70,13 @@ class ConvolutionRule(Rule):
         else:
             block = as_groups
         if not call.feeds_batch_norm:
-            return formed(block, len(groups), weight.numel())
+            return formed(block, len(micro_batches), weight.numel())
         sums, means = call.grad_sums, _input_means(call)
         # BatchNorm removes the inputs' mean. The sums add up to zero, so the total is unchanged.
         sums = (sums - sums.mean(0)).view(*sums.shape, *[1] * (weight.ndim - 1))
         return formed(
             lambda i: widen(block(i)).addcmul_(sums[i], means, value=-1),
-            len(groups),
+            len(micro_batches),
             weight.numel(),
         )
 
@@ -95,7 +96,7 @@ def _padded(layer: Any, inputs: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     if layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
         return inputs, layer.padding
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    padded = functional.pad(inputs.flatten(0, 1), layer._reversed_padding_repeated_twice, mode)
+    padded = functional.pad(inputs.flatten(0, 1), explicit_padding(layer), mode)
     return padded.unflatten(0, inputs.shape[:2]), (0,) * len(layer.kernel_size)
 
 

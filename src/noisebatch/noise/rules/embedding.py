@@ -19,8 +19,8 @@ class EmbeddingRule(Rule):
         return output.ndim - 1
 
     def weight(self, call: LayerCall) -> Shares:
-        ids = call.groups.stack(call.inputs).long()
-        grads = call.groups.stack(widen(call.output_grads))
+        ids = call.micro_batches.stack(call.inputs).long()
+        grads = call.micro_batches.stack(widen(call.output_grads))
         if call.layer.padding_idx is not None:
             grads = grads.masked_fill((ids == call.layer.padding_idx)[..., None], 0)
         vocabulary = call.layer.num_embeddings
@@ -36,8 +36,8 @@ class LookedUpRows:
     def __init__(self, ids: Tensor, grads: Tensor, vocabulary: int) -> None:
         self.ids, self.grads, self.vocabulary = ids, grads, vocabulary
 
-    def block(self, groups: slice) -> Tensor:
-        return _add_rows(self.ids[groups], self.grads[groups], self.vocabulary)
+    def block(self, which: slice) -> Tensor:
+        return _add_rows(self.ids[which], self.grads[which], self.vocabulary)
 
     def total(self) -> Tensor:
         ids, grads = self.ids.reshape(1, -1), self.grads.flatten(0, 1)[None]

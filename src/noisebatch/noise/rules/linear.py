@@ -15,8 +15,8 @@ class LinearRule(Rule):
         return output.ndim - 1
 
     def factors(self, call: LayerCall) -> tuple[Tensor, Tensor]:
-        grads = call.groups.stack(call.output_grads)
-        inputs = call.groups.stack(call.inputs.to(grads.dtype))
+        grads = call.micro_batches.stack(call.output_grads)
+        inputs = call.micro_batches.stack(call.inputs.to(grads.dtype))
         if call.feeds_batch_norm:
             # BatchNorm removes the inputs' mean. One more row takes it out of each share; these
             # rows add up to zero, so the total is unchanged.

@@ -10,14 +10,18 @@ from torch.nn import functional
 from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
 from noisebatch.noise.shares import Shares, Stacked
 from noisebatch.tensors.norms import widen
+from noisebatch.tensors.private import BatchNorm, batch_statistics
 
 SMALL_MICRO_BATCH = 1 << 14  # below this many numbers, a call costs more than its arithmetic
 
 
 def uses_batch_statistics(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
-        layer.training or layer.running_mean is None
-    )
+    return isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None)
+
+
+def couples_examples(model: nn.Module) -> bool:
+    """Whether the model normalises over its batch."""
+    return any(map(uses_batch_statistics, model.modules()))
 
 
 def freeze_batch_statistics(model: nn.Module) -> None:
@@ -39,7 +43,7 @@ class LayerNormRule(Rule):
 
     def weight(self, call: LayerCall) -> Shares:
         products = self.normalize(call.layer, call.inputs).mul_(call.output_grads)
-        return Stacked(call.groups.stack(products).sum(1))
+        return Stacked(call.micro_batches.stack(products).sum(1))
 
 
 @register(nn.RMSNorm)
@@ -60,7 +64,7 @@ class ChannelNormRule(Rule):
     def weight(self, call: LayerCall) -> Shares:
         normalized = self.normalize(call.layer, widen(call.inputs).flatten(0, 1))
         products = normalized.unflatten(0, call.inputs.shape[:2]).mul_(call.output_grads)
-        return Stacked(channel_sums(products, call.groups))
+        return Stacked(channel_sums(products, call.micro_batches))
 
     def bias(self, call: LayerCall) -> Shares:
         return Stacked(call.grad_sums)
@@ -81,23 +85,14 @@ class BatchNormRule(ChannelNormRule):
         return functional.batch_norm(inputs, mean, variance, eps=layer.eps)
 
     def keep(self, output: Tensor) -> Any:
-        """The batch's mean and inverse deviation, where autograd holds them as plain tensors."""
-        node: Any = output.grad_fn
-        if node is None or node.name() != "NativeBatchNormBackward0" or not node._saved_training:
-            return None
-        kept = [
-            getattr(saved, "data", None)
-            for saved in (node._raw_saved_result1, node._raw_saved_result2)
-        ]
-        plain = all(isinstance(t, Tensor) and t.shape == output.shape[1:2] for t in kept)
-        return kept if plain else None
+        return batch_statistics(output)
 
     def weight(self, call: LayerCall) -> Shares:
         if call.kept is None:
             return super().weight(call)
         mean, inverse_deviation = call.kept
         inputs, grads = (t.flatten(0, 1) for t in (call.inputs, call.output_grads))
-        rows, weight = call.groups.size * call.inputs.shape[1], call.layer.weight.detach()
+        rows, weight = call.micro_batches.size * call.inputs.shape[1], call.layer.weight.detach()
         if inputs.is_cpu and rows * inputs.shape[1:].numel() >= SMALL_MICRO_BATCH:
             # The layer's own kernel gives both sums in one sweep, with nothing written between.
             parts = [
@@ -108,5 +103,5 @@ class BatchNormRule(ChannelNormRule):
             ]
             call.keep_grad_sums(torch.stack([sums for *_, sums in parts]))
             return Stacked(torch.stack([share for _, share, _ in parts]))
-        products = channel_sums(widen(call.inputs) * call.output_grads, call.groups)
+        products = channel_sums(widen(call.inputs) * call.output_grads, call.micro_batches)
         return Stacked((products - mean * call.grad_sums) * inverse_deviation)

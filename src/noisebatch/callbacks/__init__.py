@@ -1,1 +1,0 @@
-"""Measure, decide, log: for our LightningModule or for anyone's."""

@@ -1,0 +1,1 @@
+"""Decoding, caching, augmenting and normalising images."""

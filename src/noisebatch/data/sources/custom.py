@@ -1,0 +1,120 @@
+"""The user's own Dataset or IterableDataset of (input, target) pairs."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, TensorDataset
+
+from noisebatch.data.memory import MemorySplit
+from noisebatch.data.order import Ids
+from noisebatch.data.spec import DataSpec
+from noisebatch.data.splits import Holdout, Split, Splits
+from noisebatch.data.streamed import PARCEL, IterableSplit, StreamedSplit
+from noisebatch.errors import InputError
+from noisebatch.tensors.nested import tensors_in
+
+MAX_CLASSES = 1_000_000
+
+
+def load(
+    holdout: Holdout,
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    *,
+    task: str = "auto",
+    num_classes: int | None = None,
+    stream_holdout: int = 512,
+    workers: int = 0,
+) -> Splits:
+    val, test = (None if dataset is None else _whole(dataset, workers) for dataset in (val, test))
+    if isinstance(train, IterableDataset):
+        wanted = ((val, holdout.val_fraction), (test, holdout.test_fraction))
+        sizes = [stream_holdout if given is None and part else 0 for given, part in wanted]
+        training, held_val, held_test = _hold_out_of_stream(train, sizes, workers)
+        splits = (training, val or held_val, test or held_test)
+    else:
+        part = partial(_part, train, workers=workers)
+        splits = holdout.divide(np.zeros(_length(train), np.int64), part, val, test)
+    return Splits(_spec(train, [split for split in splits if split], task, num_classes), *splits)
+
+
+def _length(dataset: Any) -> int:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"data._target_: {type(dataset).__name__} is neither an IterableDataset nor a Dataset "
+            "with __len__ and __getitem__"
+        )
+    return len(dataset)
+
+
+def _part(dataset: Any, members: Ids, workers: int) -> Split:
+    if type(dataset).__getitem__ is TensorDataset.__getitem__ and len(dataset.tensors) == 2:
+        inputs, targets = (tensor.detach() for tensor in dataset.tensors)
+        return MemorySplit(inputs, targets, members)
+    return StreamedSplit(dataset, members, workers)
+
+
+def _whole(dataset: Any, workers: int) -> Split:
+    if isinstance(dataset, IterableDataset):
+        return IterableSplit(dataset, 0, workers)
+    if not _length(dataset):
+        raise InputError("data.val and data.test must not be empty")
+    return _part(dataset, np.arange(len(dataset)), workers)
+
+
+def _hold_out_of_stream(
+    dataset: Any, sizes: list[int], workers: int
+) -> tuple[Split, Split | None, Split | None]:
+    """The stream's first examples become the validation and test data."""
+    stream = IterableSplit(dataset, sum(sizes), workers)
+    if not stream.held_out:
+        return stream, None, None
+    first, again = (stream.leading(stream.held_out + 1) for _ in range(2))
+    if first.size <= stream.held_out:
+        raise InputError(
+            f"data.stream_holdout: the stream has only {first.size} examples, and "
+            f"{stream.held_out} are to be held out; lower it"
+        )
+    if not all(map(torch.equal, tensors_in(first), tensors_in(again))):
+        raise InputError(
+            "data._target_: the stream starts differently each time it is read, so examples held "
+            "out from it would be trained on; give data.val and data.test, or set "
+            "data.val_fraction=0 data.test_fraction=0"
+        )
+    examples = [first.rows(torch.tensor(row))[:2] for row in range(stream.held_out)]
+    parts = np.split(np.arange(stream.held_out), [sizes[0]])
+    val, test = (StreamedSplit(examples, part, 0) if len(part) else None for part in parts)
+    return stream, val, test
+
+
+def _spec(dataset: Any, splits: list[Split], task: str, num_classes: int | None) -> DataSpec:
+    sample = next(splits[0].batches(2))
+    if not isinstance(sample.targets, Tensor):
+        raise InputError("data._target_: a target must be a number or a tensor")
+    shape = list(sample.inputs.shape[1:]) if isinstance(sample.inputs, Tensor) else None
+    if task == "regression" or (task == "auto" and sample.targets.is_floating_point()):
+        return DataSpec("tensor", shape, sample.targets[0].numel())
+    if sample.targets.is_floating_point() and sample.targets.ndim == 2:  # one-hot or soft
+        num_classes = num_classes or max(sample.targets.shape[1], 2)
+    names = getattr(dataset, "classes", None)
+    if names is None or num_classes not in (None, len(names)):
+        names = range(num_classes or _count_classes(splits))
+    return DataSpec("tensor", shape, len(names), [str(name) for name in names])
+
+
+def _count_classes(splits: list[Split]) -> int:
+    largest = 1
+    for split in splits:
+        for number, batch in enumerate(split.batches(4 * PARCEL)):
+            largest = max(largest, int(batch.targets.max()))
+            if split.size is None and number == 16:  # a stream may be endless
+                break
+    if largest >= MAX_CLASSES:
+        raise InputError(
+            f"data._target_: a target of {largest} cannot be a class; set data.task=regression"
+        )
+    return largest + 1

@@ -1,0 +1,72 @@
+"""Everything that an earlier format stored, brought up to date. Plain data in and out.
+
+Format 1 named modules in its settings, keyed a checkpoint's parts by their classes' names, and kept
+several estimates of the noise scale. Format 2 stores only names that no move of code can change.
+"""
+
+from typing import Any
+
+from noisebatch.errors import InputError
+
+FORMAT = 2
+Stored = dict[str, Any]
+
+# Format 1's built-in targets end in their option's name, but for these.
+_OPTIONS = {"stronglyconvex": "strongly_convex", "sparse": "svmlight"}
+_CALLBACKS = {"BatchResizer": "noise", "Recorder": "recorder", "Checkpointer": "checkpointer"}
+_FILTER = ("inverse", "state_variance", "residual_variance", "mean_innovation", "recent_variance")
+_AVERAGES = ("mean_variance", "mean_signal")
+
+
+def format_of(stored: Stored, source: object) -> int:
+    """What gives no number has format 1. One that is newer than ours is refused."""
+    if (number := stored.get("format", 1)) not in range(1, FORMAT + 1):
+        raise InputError(f"{source} was written by a newer noisebatch; upgrade to read it")
+    return int(number)
+
+
+def current_settings(stored: Stored, source: object) -> Stored:
+    """From `.hydra/config.yaml`."""
+    settings = {group: node for group, node in stored.items() if group != "format"}
+    if format_of(stored, source) > 1:
+        return settings
+    for node in (node for node in settings.values() if isinstance(node, dict)):
+        if str(node.get("_target_")).startswith("noisebatch.") and node.get("name") != "custom":
+            option = node.pop("_target_").removesuffix(".load").removesuffix("Controller")
+            option = option.rpartition(".")[2].lower()
+            node["name"] = _OPTIONS.get(option, option)
+    controller = settings.get("controller")
+    if isinstance(controller, dict) and "_target_" not in controller:
+        fixed = controller.get("name") == "fixed"
+        for key in ("C", "min_batch", "max_batch") if fixed else ():
+            controller.pop(key, None)
+        if controller.get("name") == "auto" or (fixed and controller.get("smoothing") == 0.8):
+            controller["smoothing"] = None  # it was the Kalman filter that they acted on
+    return settings
+
+
+def current_checkpoint(stored: Stored, source: object) -> Stored:
+    """From `checkpoints/last.ckpt`."""
+    if format_of(stored, source) > 1:
+        return stored
+    callbacks = {_CALLBACKS[name]: state for name, state in stored["callbacks"].items()}
+    callbacks["noise"] = current_noise_state(callbacks["noise"])
+    data = stored.pop("ResizableData")
+    return stored | {"callbacks": callbacks, "data": data}
+
+
+def current_noise_state(stored: Stored) -> Stored:
+    """A callback's meter and decider, in the application's checkpoints or in a user's own."""
+    if format_of(stored, "the checkpoint") > 1:
+        return stored
+    control = {key.replace("bent_", "hessian_"): value for key, value in stored["control"].items()}
+    layers = stored["layer_averages"].items()
+    # The decider takes the numbers of its own estimator, and passes over the other's.
+    both = zip((*_FILTER, *_AVERAGES), (*stored["tracker"], *stored["average"]), strict=True)
+    decider = {key: stored[key] for key in ("steps", "history", "peak_rate")} | {
+        "control": control,
+        "estimate": dict(both),
+        "layers": {name: dict(zip(_AVERAGES, pair, strict=True)) for name, pair in layers},
+    }
+    meter = {"calibration": stored["calibration"], "tally": stored.get("tally")}
+    return stored | {"decider": decider, "meter": meter}

@@ -1,0 +1,1 @@
+"""Callbacks for anyone's LightningModule."""

@@ -1,0 +1,1 @@
+"""SAGA, SVRG, Katyusha, SGD and full gradients."""

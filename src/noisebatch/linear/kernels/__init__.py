@@ -1,0 +1,1 @@
+"""How kernels are compiled, and the products with the data matrix."""

@@ -1,0 +1,53 @@
+"""Kernels over the rows `first` to `last` of a dense matrix, with a row of weights for each output.
+
+They do what BLAS cannot do without a copy of the matrix: read float32 and add in float64, or
+square the entries. They take four rows at a time.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from noisebatch.linear.kernels.compiling import Floats, inlined, summing_kernel
+from noisebatch.linear.kernels.sparse_products import raised
+
+
+@inlined
+def _four(i: int, last: int) -> tuple[int, int, int, int]:
+    """Past the end, the last row is repeated."""
+    return i, min(i + 1, last - 1), min(i + 2, last - 1), min(i + 3, last - 1)
+
+
+@summing_kernel
+def multiply(
+    rows: NDArray[Any], first: int, last: int, weights: Floats, power: int | None, margins: Floats
+) -> None:
+    """margins = A weightsᵀ + the intercept, which is the weights' last column."""
+    features = rows.shape[1]
+    for i in range(first, last, 4):
+        a, b, c, d = _four(i, last)
+        for k in range(len(weights)):
+            sum_a = sum_b = sum_c = sum_d = np.float64(weights[k, features])
+            for j in range(features):
+                sum_a += raised(rows[a, j], power) * weights[k, j]
+                sum_b += raised(rows[b, j], power) * weights[k, j]
+                sum_c += raised(rows[c, j], power) * weights[k, j]
+                sum_d += raised(rows[d, j], power) * weights[k, j]
+            margins[a, k], margins[b, k], margins[c, k], margins[d, k] = sum_a, sum_b, sum_c, sum_d
+
+
+@summing_kernel
+def multiply_transposed(
+    rows: NDArray[Any], first: int, last: int, slopes: Floats, power: int | None, sums: Floats
+) -> None:
+    """sums += slopesᵀ A."""
+    for i in range(first, last, 4):
+        a, b, c, d = _four(i, last)
+        for k in range(len(sums)):
+            of_a, of_b = slopes[a, k], slopes[b, k] * (b > a)
+            of_c, of_d = slopes[c, k] * (c > b), slopes[d, k] * (d > c)
+            for j in range(rows.shape[1]):
+                total = sums[k, j] + of_a * raised(rows[a, j], power)
+                total += of_b * raised(rows[b, j], power) + of_c * raised(rows[c, j], power)
+                sums[k, j] = total + of_d * raised(rows[d, j], power)

@@ -1,0 +1,1 @@
+"""Newton's method, with and without an L1 term."""

@@ -1,0 +1,55 @@
+"""Inexact proximal Newton steps with a line search."""
+
+import math
+from collections.abc import Iterator
+
+from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.newton.l1_step import SparseStep
+from noisebatch.linear.newton.smooth_step import SmoothStep
+from noisebatch.linear.objective.losses import SQUARES
+from noisebatch.linear.objective.penalty import inner
+from noisebatch.linear.objective.problem import Point
+
+SUFFICIENT, HALVINGS, ROUNDING = 1e-4, 60, 1e-14
+LOOSEST, TIGHTEST = 0.3, 0.01
+
+
+def newton(point: Point) -> Iterator[Point]:
+    """Ends when no step lowers the objective."""
+    problem = point.problem
+    step = SmoothStep(problem) if problem.penalty.smooth else SparseStep(problem)
+    # A quadratic's model is exact, so it is worth solving well from the start.
+    quadratic = problem.loss.code == SQUARES
+    accuracy, overshot = TIGHTEST if quadratic else LOOSEST, False
+    while True:
+        problem.count(problem.rows.examples)
+        following, length = _line_search(point, step.direction(point, accuracy, overshot))
+        if following is None:
+            return
+        if not quadratic:
+            overshot |= length < 1
+            progress = max(1 - following.objective / (point.objective or 1), 0)
+            accuracy = min(max(progress**0.25, TIGHTEST), LOOSEST)
+        yield (point := following)
+
+
+def _line_search(point: Point, direction: Floats) -> tuple[Point | None, float]:
+    problem, penalty = point.problem, point.problem.penalty
+    if not direction.any():
+        return None, 0
+    change = problem.rows.times(direction)
+
+    def moved(length: float) -> Point:
+        return Point(problem, point.weights + length * direction, point.margins + length * change)
+
+    trial = moved(1)
+    promised = inner(point.gradient, direction)
+    promised += penalty.value(trial.weights[:-1]) - penalty.value(point.weights[:-1])
+    # The gap goes on closing after the objective's changes have sunk below its rounding.
+    allowed = point.objective * (1 + ROUNDING)
+    for halvings in range(HALVINGS):
+        length = math.ldexp(1, -halvings)
+        trial = moved(length) if halvings else trial
+        if trial.objective <= allowed + SUFFICIENT * length * min(promised, 0):
+            return trial, length
+    return None, 0

@@ -1,0 +1,1 @@
+"""Linear systems and sampling, for the solvers of both orders."""

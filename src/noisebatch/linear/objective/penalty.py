@@ -1,0 +1,76 @@
+"""ψ(w) = (l2/2)‖w‖² + l1‖w‖₁, with w ≥ 0 if asked."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from noisebatch.linear.kernels.compiling import Floats, inlined, kernel, summing_kernel
+
+
+class Penalty(NamedTuple):
+    """`l1_below` is the L1 slope for negative weights: `l1`, or infinite to forbid them."""
+
+    l2: float
+    l1: float
+    l1_below: float
+
+    @classmethod
+    def of(cls, l2: float, l1: float, positive: bool = False) -> "Penalty":
+        return cls(float(l2), float(l1), math.inf if positive else float(l1))
+
+    @property
+    def smooth(self) -> bool:
+        return self.l1_below == 0
+
+    def value(self, weights: Floats) -> float:
+        value = 0.5 * self.l2 * inner(weights, weights) if self.l2 else 0.0
+        return value + self.l1 * float(np.abs(weights).sum()) if self.l1 else value
+
+    def excess(self, gradient: Floats) -> Floats:
+        """The part of a gradient that the L1 term cannot hold at a weight of zero."""
+        if self.smooth:
+            return gradient
+        return gradient - np.minimum(np.maximum(gradient, -self.l1), self.l1_below)
+
+    def steepest(self, weights: Floats, gradient: Floats) -> Floats:
+        """The smallest subgradient of loss + ψ, from the loss's gradient."""
+        moving = gradient + self.l2 * weights + self.l1 * np.sign(weights)
+        return np.where(weights == 0, self.excess(gradient), moving)
+
+
+NO_PENALTY = Penalty(0.0, 0.0, 0.0)
+
+
+@inlined
+def threshold(value: float, step: float, penalty: Penalty) -> float:
+    """The L1 term's part of `prox`."""
+    return value - min(max(value, -step * penalty.l1_below), step * penalty.l1)
+
+
+@inlined
+def prox(value: float, step: float, penalty: Penalty) -> float:
+    """argmin over w of ψ(w) + (w − value)² / (2 step)."""
+    return threshold(value, step, penalty) / (1 + step * penalty.l2)
+
+
+@kernel
+def descend(weights: Floats, gradient: Floats, steps: Floats, penalty: Penalty) -> None:
+    """A proximal gradient step in place. The last row is the intercept, which has no penalty."""
+    for j in range(len(weights)):
+        own = penalty if j < len(weights) - 1 else NO_PENALTY
+        for k in range(weights.shape[1]):
+            weights[j, k] = prox(weights[j, k] - steps[j] * gradient[j, k], steps[j], own)
+
+
+@summing_kernel
+def _inner(left: Floats, right: Floats) -> float:
+    total = 0.0
+    for i in range(len(left)):
+        total += left[i] * right[i]
+    return total
+
+
+def inner(left: Floats, right: Floats) -> float:
+    """Σ left · right. BLAS would wake its threads, which then spin on the cores that we use."""
+    return _inner(left.ravel(), right.ravel())

@@ -1,0 +1,208 @@
+"""The data matrix A, dense or sparse, behind one set of products.
+
+Weights have a row for each feature and a last row for the intercept, and are always float64. The
+data keeps its own precision.
+"""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, reduce
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from scipy import sparse
+
+from noisebatch.linear.kernels import dense_products, sparse_products
+from noisebatch.linear.kernels.compiling import Floats, Integers
+from noisebatch.linear.kernels.sparse_products import Csr
+
+Result = TypeVar("Result")
+SLAB = 2**20  # entries of a dense matrix that are scaled at a time
+THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+WORTH_A_THREAD = 5e5  # nanoseconds
+
+
+class Rows(ABC):
+    """Costs are rough nanoseconds. Only their ratios matter, and only to speed."""
+
+    def __init__(self, matrix: Any) -> None:
+        self.matrix = matrix
+        self.examples: int = matrix.shape[0]
+        self.features: int = matrix.shape[1]
+
+    def times(self, weights: Floats, power: int | None = None) -> Floats:
+        """The margins AW + b. A power of 2 squares A's entries, and 0 marks its non-zeros."""
+        margins, laid_out = np.empty((self.examples, weights.shape[1])), self.laid_out(weights)
+        self._on_threads(
+            weights.shape[1], lambda *span: self._multiply(*span, laid_out, power, margins)
+        )
+        return margins
+
+    def transposed(self, slopes: Floats, power: int | None = None) -> Floats:
+        """Aᵀ slopes, and then the slopes' sum."""
+        outputs = slopes.shape[1]
+
+        def work(first: int, last: int) -> Floats:
+            own = self.laid_out(np.zeros((self.features + 1, outputs)))
+            self._multiply_transposed(first, last, slopes, power, own)
+            return own
+
+        sums = self.laid_out(reduce(operator.iadd, self._on_threads(outputs, work)))
+        sums[-1] = np.einsum("ik->k", slopes)
+        return sums
+
+    def _on_threads(self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
+        """Run `work` on stretches of rows. Numba's own threads are unsafe across forks."""
+        # Each thread of a transposed product also fills and adds a whole array of weights.
+        overhead = WORTH_A_THREAD + self.features * outputs
+        threads = min(THREADS, int(self.product_cost(outputs) / overhead))
+        if threads < 2:
+            return [work(0, self.examples)]
+        edges = [self.examples * thread // threads for thread in range(threads + 1)]
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = [pool.submit(work, *stretch) for stretch in pairwise(edges[1:])]
+            return [work(*edges[:2]), *(other.result() for other in others)]
+
+    @abstractmethod
+    def laid_out(self, weights: Floats) -> Floats:
+        """From the weights' usual layout to that of these rows' kernels, or back."""
+
+    @abstractmethod
+    def _multiply(self, first: int, last: int, *operands: Any) -> None: ...
+
+    @abstractmethod
+    def _multiply_transposed(self, first: int, last: int, *operands: Any) -> None: ...
+
+    @abstractmethod
+    def gram(self, factors: Floats, features: Integers) -> Floats:
+        """Σ factor_i a_i a_iᵀ over these ascending features and the intercept."""
+
+    @abstractmethod
+    def columns(self, features: Integers) -> Csr:
+        """These columns and then the intercept's, as the rows of a float64 matrix."""
+
+    @abstractmethod
+    def entries(self, features: Integers) -> int:
+        """How many these columns have in all."""
+
+    @abstractmethod
+    def product_cost(self, outputs: int) -> float: ...
+
+    @abstractmethod
+    def gram_cost(self, features: int) -> float: ...
+
+
+class DenseRows(Rows):
+    def times(self, weights: Floats, power: int | None = None) -> Floats:
+        if power is not None or self.matrix.dtype != np.float64:
+            return super().times(weights, power)
+        # With a few outputs, BLAS is faster this way round.
+        margins: Floats = np.add((weights[:-1].T @ self.matrix.T).T, weights[-1], order="C")
+        return margins
+
+    def transposed(self, slopes: Floats, power: int | None = None) -> Floats:
+        if power is not None or self.matrix.dtype != np.float64:
+            return super().transposed(slopes, power)
+        sums = np.empty((self.features + 1, slopes.shape[1]))
+        sums[:-1], sums[-1] = (slopes.T @ self.matrix).T, np.einsum("ik->k", slopes)
+        return sums
+
+    def laid_out(self, weights: Floats) -> Floats:
+        return np.ascontiguousarray(weights.T)
+
+    def _multiply(self, first: int, last: int, *operands: Any) -> None:
+        dense_products.multiply(self.matrix, first, last, *operands)
+
+    def _multiply_transposed(self, first: int, last: int, *operands: Any) -> None:
+        dense_products.multiply_transposed(self.matrix, first, last, *operands)
+
+    def gram(self, factors: Floats, features: Integers) -> Floats:
+        gram = np.zeros((len(features) + 1,) * 2)
+        used = np.flatnonzero(factors)
+        size = max(SLAB // (len(features) + 1), 256)
+        for slab in (slice(first, first + size) for first in range(0, len(used), size)):
+            part = self.matrix[slab if len(used) == self.examples else used[slab]]
+            if len(features) < self.features:
+                part = part.take(features, axis=1)
+            roots = np.sqrt(factors[used[slab]])
+            scaled = np.einsum("ij,i->ij", part, roots)
+            gram[:-1, :-1] += scaled.T @ scaled
+            gram[-1, :-1] += roots @ scaled
+        gram[:-1, -1], gram[-1, -1] = gram[-1, :-1], factors.sum()
+        return gram
+
+    def columns(self, features: Integers) -> Csr:
+        values = np.ones((len(features) + 1, self.examples))
+        values[:-1] = self.matrix.take(features, axis=1).T
+        starts = np.arange(len(values) + 1, dtype=np.uint64) * np.uint64(self.examples)
+        examples = np.tile(np.arange(self.examples, dtype=np.uint32), len(values))
+        return Csr(starts, examples, values.ravel())
+
+    def entries(self, features: Integers) -> int:
+        return self.examples * len(features)
+
+    def product_cost(self, outputs: int) -> float:
+        return self.examples * self.features * (0.2 + 0.04 * outputs)
+
+    def gram_cost(self, features: int) -> float:
+        return self.examples * features * (1.5 + 0.012 * features)
+
+
+class SparseRows(Rows):
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix)
+        self.csr = Csr.of(matrix)
+
+    def laid_out(self, weights: Floats) -> Floats:
+        return weights
+
+    def _multiply(self, first: int, last: int, *operands: Any) -> None:
+        sparse_products.multiply(self.csr, first, last, _classes(operands[0]), *operands)
+
+    def _multiply_transposed(self, first: int, last: int, *operands: Any) -> None:
+        sparse_products.multiply_transposed(self.csr, first, last, _classes(operands[0]), *operands)
+
+    def gram(self, factors: Floats, features: Integers) -> Floats:
+        size = len(features) + 1
+        places = np.full(self.features, -1)
+        places[features] = np.arange(size - 1)
+        lower, scratch = np.zeros((size, size)), (np.empty(size, np.uint32), np.empty(size))
+        sparse_products.add_gram(self.csr, np.ascontiguousarray(factors), places, lower, *scratch)
+        gram = lower + lower.T
+        np.fill_diagonal(gram, lower.diagonal())
+        return gram
+
+    @cached_property
+    def _by_column(self) -> Any:
+        ones = sparse.csr_array(np.ones((1, self.examples)))
+        return sparse.vstack([self.matrix.T.tocsr(), ones], format="csr")
+
+    def columns(self, features: Integers) -> Csr:
+        return Csr.of(self._by_column[np.append(features, self.features)])
+
+    def entries(self, features: Integers) -> int:
+        return int(np.diff(self._by_column.indptr)[features].sum())
+
+    def product_cost(self, outputs: int) -> float:
+        return float(self.matrix.nnz * (0.6 + 0.2 * outputs) + 5 * self.examples)
+
+    @cached_property
+    def _pairs(self) -> float:
+        return float(np.square(np.diff(self.matrix.indptr), dtype=np.float64).sum()) / 2
+
+    def gram_cost(self, features: int) -> float:
+        pairs = min(self._pairs, self.examples * features**2 / 2)
+        return self.product_cost(1) + pairs + 2 * features**2
+
+
+def _classes(array: Floats) -> int | None:
+    return None if array.shape[1] == 1 else array.shape[1]
+
+
+def rows_of(matrix: Any) -> Rows:
+    """For a C-ordered array, or a CSR matrix that has been through `validation.checked_data`."""
+    return SparseRows(matrix) if sparse.issparse(matrix) else DenseRows(matrix)

@@ -1,0 +1,93 @@
+"""The processes that share a run, and what they tell each other. With one, nothing is sent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from noisebatch.tensors.norms import widen
+from noisebatch.tensors.sandbox import gradient_of
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process is number `index` of `count`."""
+
+    index: int = 0
+    count: int = 1
+    group: Any = None  # torch's process group; None for its default one
+
+    @classmethod
+    def of(cls, group: Any) -> "Ranks":
+        return cls(distributed.get_rank(group), distributed.get_world_size(group), group)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that writes and prints."""
+        return self.index == 0
+
+    def gather(self, *values: float) -> list[list[float]]:
+        """For each value, what every rank passed."""
+        if self.count == 1:
+            return [[value] for value in values]
+        device = "cuda" if distributed.get_backend(self.group) == "nccl" else "cpu"
+        table = torch.zeros(len(values), self.count, dtype=torch.float64)
+        table[:, self.index] = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(table := table.to(device), group=self.group)
+        return table.tolist()
+
+    def largest(self, value: float) -> float:
+        return max(self.gather(value)[0])
+
+    def pool(self, summed: Sequence[Tensor], common: Sequence[Tensor]) -> list[list[float]]:
+        """Vectors as numbers: the sums of some over all ranks, then rank 0's values of others.
+
+        A last digit that differed among the `common` could make ranks choose different batches.
+        """
+        parts = [*summed, *(common if self.leads else map(torch.zeros_like, common))]
+        message = torch.cat(parts)
+        if self.count > 1:
+            distributed.all_reduce(message, group=self.group)
+        numbers = iter(message.tolist())
+        return [list(islice(numbers, len(part))) for part in parts]
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, value, self.group)
+        return values
+
+    def follow_leader(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite the tensors with rank 0's, in one message for each type."""
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
+            message = torch.cat([tensor.flatten() for tensor in alike])
+            distributed.broadcast(message, group=self.group, group_src=0)
+            for tensor, part in zip(alike, message.split([t.numel() for t in alike]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def sum_gradients(self, parameters: Sequence[Tensor], factor: float, scalars: Tensor) -> Tensor:
+        """Add up `factor` times `.grad`, and the scalars, over all ranks in one message."""
+        used = scalars.new_tensor([parameter.grad is not None for parameter in parameters])
+        parts = [widen(gradient_of(parameter)).flatten() for parameter in parameters]
+        message = torch.cat([*parts, used, scalars]).mul_(factor)
+        distributed.all_reduce(message, group=self.group)
+        *sums, used, scalars = message.split([*map(len, parts), len(used), len(scalars)])
+        for slot, (parameter, total) in enumerate(zip(parameters, sums, strict=True)):
+            if parameter.grad is not None or used[slot] > 0:
+                parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))
+        return scalars
+
+    def rows(self, examples: int, unit: int) -> slice:
+        """This rank's part of a batch: whole units if there are enough, or else an even part."""
+        unit = unit if examples >= unit * self.count else 1
+        units = math.ceil(examples / unit)
+        start, stop = (math.ceil(units * r / self.count) for r in (self.index, self.index + 1))
+        return slice(start * unit, min(stop * unit, examples))
+
+
+ALONE = Ranks()

@@ -1,0 +1,1 @@
+"""Step sizes that have a proof. Free of torch."""

@@ -1,0 +1,1 @@
+"""What is done between steps: recording, saving and showing progress."""

@@ -1,0 +1,105 @@
+"""The callback that keeps the clock, validates, and writes each step's row."""
+
+import math
+import time
+from collections import Counter
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from noisebatch.config.build import Settings
+from noisebatch.errors import Diverged, InputError
+from noisebatch.runs.folder import RunFolder
+from noisebatch.runs.journal import COUNTERS, Journal
+from noisebatch.training.learner import Learner
+
+
+def columns(metric: str, linear: bool) -> list[str]:
+    noise = ("grad_norm", "grad_variance", "snr", "noise_scale")
+    names = [*COUNTERS, "loss", metric, *noise, "batch_size", "lr", "val_loss", f"val_{metric}"]
+    if linear:
+        names.append("train_objective")
+    if len(set(names)) < len(names) or not metric.isidentifier():
+        raise InputError(f"metric.name must be a word that no other column has, not {metric!r}")
+    return names
+
+
+class Recorder(Callback):
+    """Writes each step's row, validates when that is due, and ends the run with its budget.
+
+    Attributes:
+        row: the latest step's figures.
+        held_out: the latest validation figures and, once the run has finished, the test figures.
+        sizes: how many steps used each batch size.
+    """
+
+    state_key = "recorder"
+
+    def __init__(self, learner: Learner, folder: RunFolder, settings: Settings) -> None:
+        self.learner, self.folder, self.settings = learner, folder, settings
+        self.columns = columns(learner.task.metric_name, learner.is_linear)
+        self.row: dict[str, float] = {}
+        self.held_out: dict[str, float] = {}
+        self.sizes: Counter[int] = Counter()
+        self.first_loss: float | None = None
+        self.journal: Journal | None = None
+        self._lengths = [0, 0]
+        self._validations = 0
+        self._clock = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.learner.budget.progress(self.learner.spent) >= 1
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.learner.data.ranks.leads:
+            self.journal = Journal(self.folder, self.columns, self.settings, self._lengths)
+        trainer.should_stop = self.finished
+        self._clock = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        learner, now = self.learner, time.perf_counter()
+        learner.spend(seconds=learner.data.ranks.gather(now - self._clock)[0][0])
+        spent, self._clock = learner.spent, now
+        counters = (spent.steps, spent.samples, spent.grad_evals, round(spent.seconds, 4))
+        self.row = dict(zip(COUNTERS, counters, strict=True)) | outputs["figures"]
+        self.sizes[int(self.row["batch_size"])] += 1
+        if self.first_loss is None:
+            self.first_loss = self.row["loss"]
+        due = math.floor(
+            learner.budget.progress(spent) * self.settings["evaluation"]["times"] + 1e-9
+        )
+        if due > self._validations or self.finished:
+            self._validations = due
+            self.held_out = learner.validate()
+            self.row |= self.held_out
+            self._clock = time.perf_counter()
+        if self.journal is not None:
+            self.journal.write(self.row)
+        if not math.isfinite(self.row.get("val_loss", 0)):
+            raise Diverged(f"the validation loss is {self.row['val_loss']} at step {spent.steps}")
+        trainer.should_stop |= self.finished
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.finished:
+            self.held_out |= self.learner.evaluate(self.learner.data.splits.test, "test")
+
+    def close(self) -> None:
+        if self.journal is not None:
+            self.journal.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "lengths": self.journal and self.journal.sync(),
+            "validations": self._validations,
+            "held_out": self.held_out,
+            "sizes": dict(self.sizes),
+            "first_loss": self.first_loss,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._lengths, self._validations = state_dict["lengths"], state_dict["validations"]
+        self.held_out, self.first_loss = state_dict["held_out"], state_dict["first_loss"]
+        self.sizes = Counter(state_dict["sizes"])

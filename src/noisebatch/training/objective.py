@@ -1,0 +1,257 @@
+"""The only code that runs the model: a batch in, its gradient in `.grad`."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from noisebatch.data.batch import Batch
+from noisebatch.errors import is_out_of_memory
+from noisebatch.noise.engines.one_pass import OnePass
+from noisebatch.noise.layout.discovery import Planner
+from noisebatch.noise.layout.loss_weights import WeightedMean
+from noisebatch.noise.meter import NoiseMeter
+from noisebatch.tensors.device import Scale, loss_scale
+from noisebatch.tensors.nested import map_tensors
+from noisebatch.tensors.norms import widen
+from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.private import divide_each_
+from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.tensors.sandbox import backward, gradient_of, state_restored
+from noisebatch.tensors.terms import PLAIN, Term, each_term
+from noisebatch.training.chunks import ChunkPlan
+
+T = TypeVar("T")
+WeightedLoss = tuple[Tensor, Tensor | float]
+
+
+class Scorer(Protocol):
+    """Sees each chunk's outputs, for the metric."""
+
+    def observe(self, outputs: Any, targets: Tensor) -> None: ...
+    def reset(self) -> None: ...
+
+
+class Objective:
+    """A model and its mean loss. With several ranks, each passes its own part of every batch.
+
+    Attributes:
+        chunks: how batches are cut. They are cut smaller when memory runs out.
+        grad_evals: single-example gradients that this rank has computed.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any, Any], Tensor],
+        ranks: Ranks = ALONE,
+        chunks: ChunkPlan | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        self.model, self.loss_fn, self.ranks = model, loss_fn, ranks
+        self.chunks, self.grad_evals = chunks or ChunkPlan(), 0
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        self._scaler, self._planner = scaler, Planner()
+        self._attempted = 0  # the size of the latest chunk
+
+    @property
+    def scale(self) -> Scale:
+        """The loss scale of 16-bit training, which `.grad` carries."""
+        return loss_scale(self._scaler, self.parameters[0].device)
+
+    def backward(
+        self,
+        batch: Batch,
+        terms: Sequence[Term] = PLAIN,
+        meter: NoiseMeter | None = None,
+        scorer: Scorer | None = None,
+    ) -> Tensor:
+        """Set `.grad` to the sum of the terms, and return the first term's loss."""
+        return self.backward_over(lambda: [batch], batch.size, terms, meter, scorer)
+
+    def backward_over(
+        self,
+        batches: Callable[[], Iterable[Batch]],
+        examples: int,
+        terms: Sequence[Term] = PLAIN,
+        meter: NoiseMeter | None = None,
+        scorer: Scorer | None = None,
+    ) -> Tensor:
+        """The same for the mean loss over several batches, which hold `examples` in all."""
+        run_chunk = partial(self._backward_chunk, terms, meter, scorer)
+
+        def backward_locally() -> WeightedLoss:
+            self.model.zero_grad()
+            results = []
+            for batch in batches():
+                size = min(self.chunks.size or batch.size, batch.size)
+                if meter is not None and self.chunks.by_micro_batch:
+                    size = min(size, meter.micro_batch_for(batch.size))
+                self._attempted = size
+                if size == examples and self.ranks.count == 1:
+                    return run_chunk(batch, None)
+                results += [run_chunk(batch.rows(r), examples) for r in Partition(batch.size, size)]
+            return _weighted_mean(results)
+
+        loss, weight = self._within_memory(backward_locally, meter, scorer)
+        if self.ranks.count > 1:
+            weight = torch.as_tensor(weight).to(loss)
+            own = torch.stack([torch.where(weight > 0, loss * weight, 0), weight])
+            total, weight = self.ranks.sum_gradients(self.parameters, examples, own)
+            loss = total / weight
+        if isinstance(weight, Tensor):  # the loss has weights of its own, or the ranks do
+            gradients = [p.grad for p in self.parameters if p.grad is not None]
+            divide_each_(gradients, torch.where(weight > 0, weight, 1))
+        return loss
+
+    def _within_memory(
+        self, attempt: Callable[[], T], meter: NoiseMeter | None, scorer: Scorer | None
+    ) -> T:
+        """Halve the chunk until the attempt fits."""
+        counted = self.grad_evals
+        while True:
+            try:
+                return attempt()
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            self.chunks, self.grad_evals = self.chunks.after_failing_on(self._attempted), counted
+            if meter is not None:
+                meter.discard()
+            if scorer is not None:
+                scorer.reset()
+
+    def block_gradients(
+        self, batch: Batch, block: int, scorer: Scorer
+    ) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        """The batch's loss, and the stacked gradients of each block's own mean loss."""
+        blocks = Partition(batch.size, block)
+        if found := self._within_memory(
+            lambda: self._in_one_pass(batch, blocks, scorer), None, scorer
+        ):
+            return found
+        losses: list[WeightedLoss] = []
+        stacked = {p: p.new_empty(len(blocks), *p.shape) for p in self.parameters}
+        for index, part in enumerate(map(batch.rows, blocks)):
+            losses.append((self.backward(part, scorer=scorer), part.size))
+            for parameter in self.parameters:
+                stacked[parameter][index] = gradient_of(parameter)
+        return _weighted_mean(losses)[0], stacked
+
+    def _in_one_pass(
+        self, batch: Batch, blocks: Partition, scorer: Scorer
+    ) -> tuple[Tensor, dict[Tensor, Tensor]] | None:
+        if not self.chunks.separable or batch.size > (self.chunks.size or batch.size):
+            return None
+        self._attempted = batch.size
+        pair, parameters = (batch.inputs, batch.targets), self.parameters
+        plan = self._planner.plan_for(self.model, pair, partial(self._scaled_losses, PLAIN), 0)
+        taps = plan if plan.tappable else None
+        with closing(OnePass(self.model, parameters, blocks, taps, several_losses=True)) as shares:
+            outputs = self.model(batch.inputs)
+            loss = self.loss_fn(outputs, batch.targets)
+            mean = WeightedMean.inside(loss)
+            weighted = mean is not None and not bool((mean.row_weights() == 1).all())
+            shares.listen()
+            backward(loss)
+            if weighted or shares.missed:
+                return None
+            stacked = {parameter: shares.formed_shares(parameter) for parameter in parameters}
+        factors = batch.size / torch.tensor(blocks.sizes, dtype=torch.float64)
+        scorer.observe(map_tensors(Tensor.detach, outputs), batch.targets)
+        self.grad_evals += batch.size
+        return loss.detach(), {
+            p: rows * factors.to(rows).view(-1, *[1] * p.ndim) for p, rows in stacked.items()
+        }
+
+    def evaluate(self, batches: Iterable[Batch], scorer: Scorer | None = None) -> float:
+        """The mean loss over whole data, in evaluation mode."""
+        results = []
+        if scorer is not None:
+            scorer.reset()
+        with ExitStack() as undo:
+            for module in self.model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            self.model.eval()
+            for batch in batches:
+                with torch.no_grad():
+                    outputs = self.model(batch.inputs)
+                if scorer is not None:
+                    scorer.observe(outputs, batch.targets)
+                # A graph from the outputs on lets the loss show its weights.
+                tracked = map_tensors(
+                    lambda t: t.detach().requires_grad_(t.is_floating_point()), outputs
+                )
+                loss = self.loss_fn(tracked, batch.targets)
+                results.append((loss.detach(), _weight_of(loss, batch.size)))
+        mean, weight = map(float, _weighted_mean(results)) if results else (0.0, 0.0)
+        totals, weights = self.ranks.gather(mean * weight if weight else 0, weight)
+        return sum(totals) / sum(weights) if sum(weights) else math.nan
+
+    def _backward_chunk(
+        self,
+        terms: Sequence[Term],
+        meter: NoiseMeter | None,
+        scorer: Scorer | None,
+        chunk: Batch,
+        whole_size: int | None,
+    ) -> WeightedLoss:
+        """Add the chunk's part to `.grad`. Returns its loss and its weight in the batch."""
+        pair, scale = (chunk.inputs, chunk.targets), self.scale
+        first: WeightedLoss | None = None
+        with ExitStack() as stack:
+            see_loss = meter and stack.enter_context(
+                meter.watch(
+                    self.model,
+                    pair,
+                    partial(self._scaled_losses, terms),
+                    alone=whole_size is None,
+                    several_losses=len(terms) > 1,
+                    batch_axis=0,
+                    scale=scale,
+                )
+            )
+            for term, outputs, loss in stack.enter_context(closing(self._run(terms, pair))):
+                if first is None:
+                    weight = _weight_of(loss, chunk.size) / whole_size if whole_size else 1.0
+                    first = loss.detach(), weight
+                    if see_loss:
+                        see_loss(loss, weight)
+                    if scorer is not None:
+                        scorer.observe(map_tensors(Tensor.detach, outputs), chunk.targets)
+                backward(loss * (term.coefficient * first[1] * scale))
+        self.grad_evals += chunk.size * len(terms)
+        assert first is not None
+        return first
+
+    def _scaled_losses(self, terms: Sequence[Term], pair: tuple[Any, Any]) -> Iterator[Tensor]:
+        for term, _, loss in self._run(terms, pair):
+            yield loss * (term.coefficient * self.scale)
+
+    def _run(
+        self, terms: Sequence[Term], pair: tuple[Any, Any]
+    ) -> Generator[tuple[Term, Any, Tensor], None, None]:
+        """Each term's outputs and loss. Its weights stay in place until the next is asked for."""
+        inputs, targets = pair
+        for term in each_term(terms, partial(state_restored, self.model)):
+            outputs = self.model(inputs)
+            yield term, outputs, self.loss_fn(outputs, targets)
+
+
+def _weight_of(loss: Tensor, examples: int) -> Tensor | float:
+    mean = WeightedMean.inside(loss)
+    return mean.total().to(widen(loss).dtype) if mean else float(examples)
+
+
+def _weighted_mean(results: Sequence[WeightedLoss]) -> WeightedLoss:
+    """The mean of (loss, weight) pairs, and the total weight."""
+    losses = widen(torch.stack([loss for loss, _ in results]))
+    weights = torch.stack([torch.as_tensor(weight).to(losses) for _, weight in results])
+    # The loss of a chunk that is all padding is NaN.
+    mean = torch.where(weights > 0, losses * weights, 0).sum() / weights.sum()
+    return mean, sum(weight for _, weight in results)

@@ -1,0 +1,14 @@
+- data=custom
+- data._target_=own.Plane
+- model=custom
+- model._target_=own.Net
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- controller=auto
+- controller.step_cost=100
+- noise.every=1
+- optimizer=katyusha
+- penalty.l2=0.01
+- device=cpu
+- progress_bar=false

@@ -1,0 +1,13 @@
+- data=custom
+- data._target_=own.Plane
+- model=custom
+- model._target_=own.Net
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- controller=curvature
+- controller.C=16
+- controller.every=5
+- optimizer=saga
+- device=cpu
+- progress_bar=false

@@ -1,0 +1,8 @@
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- optimizer=gd
+- model=linear
+- penalty.l1=0.001
+- device=cpu
+- progress_bar=false

@@ -1,0 +1,11 @@
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- controller=kalman
+- controller.C=16
+- optimizer=fista
+- model=mlp
+- model.widths=[4]
+- schedule=linear
+- device=cpu
+- progress_bar=false

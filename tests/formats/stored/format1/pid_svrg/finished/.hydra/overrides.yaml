@@ -1,0 +1,14 @@
+- data=custom
+- data._target_=own.Plane
+- model=custom
+- model._target_=own.Net
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- controller=pid
+- controller.C=16
+- optimizer=svrg
+- optimizer.final_alpha=0.5
+- optimizer.round_passes=2
+- device=cpu
+- progress_bar=false

@@ -1,0 +1,11 @@
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- controller=raw
+- controller.C=16
+- optimizer=sam
+- model=resnet
+- model.widths=[2]
+- schedule=cosine
+- device=cpu
+- progress_bar=false

@@ -1,0 +1,10 @@
+- device.precision=64
+- evaluation.times=2
+- budget.steps=16
+- controller.C=16
+- model.widths=[2]
+- model.hidden=4
+- noise.per_layer=true
+- optimizer.average=true
+- device=cpu
+- progress_bar=false
