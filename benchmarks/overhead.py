@@ -34,7 +34,7 @@ from noisebatch.noise.calibration import LONGEST_INTERVAL, SPACING
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.training.chunks import ChunkPlan
 from noisebatch.training.host import keep_freed_memory
-from noisebatch.training.objective import Objective
+from noisebatch.training.objective import Objective, Watchers
 
 IMAGES, TEXT = DataSpec("image", [3, 32, 32], 10), DataSpec("text", [64], 96)
 MODELS = {
@@ -74,7 +74,7 @@ def measured(model, chunk):
         return partial(measure_noise, model, loss_fn)
     objective, meter = Objective(model, loss_fn, chunks=ChunkPlan(chunk)), NoiseMeter()
     return lambda x, y: (
-        objective.backward(Batch(x, y, torch.arange(len(y))), meter=meter),
+        objective.backward(Batch(x, y, torch.arange(len(y))), watchers=Watchers(meter)),
         meter.read(),
     )
 

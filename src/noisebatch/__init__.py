@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
-    "AdaptiveBatch": "noisebatch.integrations.lightning.adaptive",
-    "NoiseMonitor": "noisebatch.integrations.lightning.monitor",
-    "Reading": "noisebatch.noise.reading",
-    "measure_noise": "noisebatch.integrations.measure",
-    "load_model": "noisebatch.training.trained",
+    "AdaptiveBatch": "integrations.lightning.adaptive",
+    "NoiseMonitor": "integrations.lightning.monitor",
+    "Reading": "noise.reading",
+    "measure_noise": "integrations.measure",
+    "load_model": "training.trained",
 }
 __all__ = list(_HOMES)
 
@@ -26,4 +26,4 @@ def __getattr__(name: str) -> Any:
         return import_module(f"noisebatch.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'noisebatch' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"noisebatch.{_HOMES[name]}"), name)

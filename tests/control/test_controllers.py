@@ -13,6 +13,7 @@ from noisebatch.control import (
     CurvatureController,
     Decider,
     FixedController,
+    Job,
     KalmanController,
     PIDController,
     RawController,
@@ -163,10 +164,10 @@ def test_the_recommendation_follows_the_median_example():
     history = NoiseHistory()
     for noise_scale, examples in [(8, 16)] * 9:
         history.add(noise_scale, examples)
-    assert recommend(history.median, None, None, 0.1, 16, False) is None
+    assert recommend(history.median, None, Job(0.1, 16)) is None
     history.add(1024, 200)
     assert history.median == 1024
     scale = 4 * 128
-    batch, low, high, rate = recommend(scale, None, 200, 0.1, 16, False)
+    batch, low, high, rate = recommend(scale, None, Job(0.1, 16, 200))
     assert (batch, low, high) == (128, 64, 200)
     assert rate == pytest.approx(0.1 * (1 + scale / 16) / (1 + scale / 128), rel=0.02)

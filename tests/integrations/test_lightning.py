@@ -240,7 +240,7 @@ def test_a_failed_step_leaves_the_module_as_it_was():
 
 @pytest.mark.parametrize("kind", [FSDPStrategy, DeepSpeedStrategy])
 def test_sharded_strategies_are_refused(kind):
-    trainer = SimpleNamespace(strategy=object.__new__(kind))
+    trainer = SimpleNamespace(strategy=object.__new__(kind), precision_plugin=None)
     with pytest.raises(InputError, match="whole gradients"):
         NoiseMonitor().setup(trainer, Classifier(), "fit")
 

@@ -15,7 +15,6 @@ from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.models.resnet import ResNet
 from noisebatch.models.transformer import Transformer
-from noisebatch.noise.layout.loss_weights import WeightedMean
 
 IMAGES, TEXT = DataSpec("image", [3, 12, 12], 7), DataSpec("text", [8], 7)
 MODELS = {
@@ -147,7 +146,6 @@ def test_forming_shares_in_blocks_changes_nothing(name, monkeypatch):
 def test_only_the_reading_and_the_loss_wait_for_the_device(name, monkeypatch):
     """Counted on the CPU, by the calls that would make a GPU wait."""
     waits = []
-    monkeypatch.setattr(WeightedMean, "is_plain", lambda _: False)  # as it is on a GPU
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

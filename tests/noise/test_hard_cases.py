@@ -214,7 +214,7 @@ def test_weights_that_the_user_gives(engine):
     model, x, y = dense(), torch.randn(N, N), torch.randn(N, N)
     reading = measure_noise(model, masked_error, x, y, 2, engine=engine, weights=(y > 0).sum(1))
     oracle.assert_matches(
-        reading, oracle.loop(model, masked_error, x, y, 2, lambda y: (y > 0).sum())
+        reading, oracle.loop(model, masked_error, x, y, 2, lambda y: (y > 0).sum(), given=True)
     )
 
 

@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "formats": {"numpy", "scipy", "sklearn"},
     "integrations": CORE | {"formats", "torch", "lightning"},
     "config": HYDRA | {"control", "noise", "runs"},
-    "runs": {"formats", "yaml", "filelock", "tensorboard"},
+    "runs": {"formats", "yaml", "filelock", "tensorboard", "tqdm"},
     "data": TORCH
     | {"tensors", "formats", "lightning", "torchvision", "sklearn", "scipy", "PIL"}
     | {"filelock", "tqdm"},

@@ -29,10 +29,10 @@ def test_gpt2_matches_a_plain_loop(left_out, replayed):
     rows = [{k: v for k, v in example["counting"]().items() if k != left_out} for _ in range(16)]
     plain = copy.deepcopy(module.model).double()
     pieces = [default_collate(rows[start : start + 4]) for start in range(0, 16, 4)]
-    expected = oracle.statistics(
+    expected = oracle.of_shares(
         [oracle.flat_gradient(plain, plain(**piece).loss) for piece in pieces],
         [int((piece["labels"][:, 1:] >= 0).sum()) for piece in pieces],
-        examples=16,
+        sizes=[4] * 4,
         population=16,
     )
     fit(module, DataLoader(rows, 16), monitor := NoiseMonitor(4))

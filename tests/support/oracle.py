@@ -36,8 +36,18 @@ def statistics(gradients, weights, examples, population=None):
     )
 
 
-def loop(model, loss_fn, inputs, targets, micro_batch, weight_of=None, axis=0):
-    """`weight_of(targets)` is a micro-batch's weight in the loss; by default, its size."""
+def of_shares(gradients, weights, sizes, population=None):
+    """Where each micro-batch counts for its examples, whatever its weight in the loss."""
+    parts = zip(gradients, weights, sizes, strict=True)
+    scaled = [g.nan_to_num() * (w / sum(weights)) / (b / sum(sizes)) for g, w, b in parts]
+    return statistics(scaled, sizes, sum(sizes), population)
+
+
+def loop(model, loss_fn, inputs, targets, micro_batch, weight_of=None, axis=0, given=False):
+    """`weight_of(targets)` is a micro-batch's weight in the loss; by default, its size.
+
+    If it is `given` to noisebatch, it is also the micro-batch's weight in the variance.
+    """
     model = copy.deepcopy(model).double()
     loss_fn = copy.deepcopy(loss_fn).double() if isinstance(loss_fn, torch.nn.Module) else loss_fn
     inputs, targets = (t.double() if t.is_floating_point() else t for t in (inputs, targets))
@@ -47,10 +57,11 @@ def loop(model, loss_fn, inputs, targets, micro_batch, weight_of=None, axis=0):
     )
     gradients, weights = [], []
     for x, y in zip(*pieces, strict=True):
-        if weight := float(weight_of(y)) if weight_of else x.shape[axis]:
-            gradients.append(flat_gradient(model, loss_fn(model(x), y.contiguous())))
-            weights.append(weight)
-    return statistics(gradients, weights, inputs.shape[axis])
+        gradients.append(flat_gradient(model, loss_fn(model(x), y.contiguous())))
+        weights.append(float(weight_of(y)) if weight_of else x.shape[axis])
+    if given:
+        return statistics(gradients, weights, inputs.shape[axis])
+    return of_shares(gradients, weights, [x.shape[axis] for x in pieces[0]])
 
 
 def assert_matches(reading, expected, tolerance=1e-4):

@@ -53,7 +53,6 @@ def test_gradients_that_were_set_aside_come_back(add_new, expected):
 @pytest.mark.parametrize(
     ("name", "changed"),
     [
-        ("_MEAN_REDUCTION", 7),
         ("own_parameters", lambda _: {}),
         ("explicit_padding", lambda _: _.no),
     ],

@@ -15,7 +15,7 @@ from noisebatch.models.mlp import MLP
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.tensors.terms import PLAIN, Term
 from noisebatch.training.chunks import ChunkPlan
-from noisebatch.training.objective import Objective
+from noisebatch.training.objective import Objective, Watchers
 
 SPEC = DataSpec("image", [3, 9, 9], 5)
 MODELS = {"cnn": lambda: CNN(SPEC, (8, 16, 16), 32), "mlp": lambda: MLP(SPEC, (64, 32))}
@@ -26,7 +26,7 @@ def measure(model, loss_fn, x, y, micro_batch, terms=PLAIN, population=None, **c
         Objective(model, loss_fn, chunks=ChunkPlan(**chunks)),
         NoiseMeter(micro_batch),
     )
-    loss = objective.backward(Batch(x, y, torch.arange(len(y))), terms, meter)
+    loss = objective.backward(Batch(x, y, torch.arange(len(y))), terms, Watchers(meter))
     return meter.read(population=population), loss
 
 
@@ -69,7 +69,7 @@ def test_estimates_are_unbiased_over_every_possible_batch(size, micro_batch):
     objective = Objective(model, loss_fn)
     meter, readings = NoiseMeter(micro_batch), []
     for ids in map(torch.tensor, itertools.permutations(range(5), size)):
-        objective.backward(Batch(x[ids], y[ids], ids), meter=meter)
+        objective.backward(Batch(x[ids], y[ids], ids), watchers=Watchers(meter))
         readings.append(meter.read(population=5))
     variance = sum(r.example_variance for r in readings) / len(readings)
     signal = sum(r.signal for r in readings) / len(readings)

@@ -44,7 +44,7 @@ def register() -> None:
     """
     OmegaConf.register_new_resolver("if_in", _choose, replace=True)
     kinds = [_dataclass(name, schema) for name, schema in SCHEMAS.items()]
-    for name in (name for name in control.__all__ if name.endswith("Controller")):
+    for name in (name for name in vars(control) if name.endswith("Controller")):
         own = [f for f in fields(getattr(control, name)) if f.name not in ("micro_batch", "unit")]
         kinds.append(_dataclass(name, OPTION, *((f.name, f.type, f.default) for f in own)))
     store = ConfigStore.instance()

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from noisebatch.control.coupling import COUPLINGS
 from noisebatch.control.estimators import Estimate, KalmanFilter, MovingAverages
@@ -12,6 +12,22 @@ from noisebatch.noise.reading import Reading
 
 # Named numbers, which go into checkpoints as they are. "size" is the batch size before rounding.
 State = dict[str, float]
+
+
+class Job(NamedTuple):
+    """What a decider must know of the training that it serves.
+
+    Attributes:
+        rate: the user's learning rate, before any gain. None if it follows from the data.
+        batch: the batch that `rate` belongs to; by default, the controller's first.
+        population: the size of the training set, if batches are drawn without replacement.
+        normalized: the optimizer divides by the gradient's size, as Adam does.
+    """
+
+    rate: float | None = None
+    batch: float | None = None
+    population: int | None = None
+    normalized: bool = False
 
 
 class Observation(NamedTuple):
@@ -98,7 +114,9 @@ class Controller(ABC):
 
     def up_to(self, largest: int) -> Self:
         """The same controller with no size above `largest`."""
-        return replace(self, batch_size=min(self.batch_size, largest))
+        sizes = [name for name in ("batch_size", "min_batch", "max_batch") if hasattr(self, name)]
+        cut: Any = {name: min(getattr(self, name), largest) for name in sizes}
+        return replace(self, **cut)
 
     def in_multiples_of(self, batch: int) -> Self:
         """The same controller for a job whose steps are made of whole batches of this size."""
@@ -139,10 +157,6 @@ class BoundedController(Controller):
     def ceiling(self) -> int:
         """Where the batch comes to rest when the noise asks for ever more."""
         return self.max_batch
-
-    def up_to(self, largest: int) -> Self:
-        low, high = (min(bound, largest) for bound in self.bounds)
-        return replace(super().up_to(largest), min_batch=low, max_batch=high)
 
     def in_multiples_of(self, batch: int) -> Self:
         """It starts at `batch`, or at the first multiple that `min_batch` allows."""

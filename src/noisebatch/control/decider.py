@@ -3,30 +3,14 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from noisebatch.control.base import Controller, Observation
+from noisebatch.control.base import Controller, Job, Observation
 from noisebatch.control.coupling import rate_gain
 from noisebatch.control.estimators import Estimate, restored
 from noisebatch.control.recommendation import NoiseHistory, Recommendation, recommend
 from noisebatch.errors import whole_from
 from noisebatch.noise.reading import Reading
-
-
-class Job(NamedTuple):
-    """What a decider must know of the training that it serves.
-
-    Attributes:
-        rate: the user's learning rate, before any gain. None if it follows from the data.
-        batch: the batch that `rate` belongs to; by default, the controller's first.
-        population: the size of the training set, if batches are drawn without replacement.
-        normalized: the optimizer divides by the gradient's size, as Adam does.
-    """
-
-    rate: float | None = None
-    batch: int | None = None
-    population: int | None = None
-    normalized: bool = False
 
 
 class Decider:
@@ -113,15 +97,9 @@ class Decider:
     @property
     def recommendation(self) -> Recommendation | None:
         """A fixed batch for this job, and its rate. None until there are ten readings."""
-        coupled = self.controller.coupling != "none"
-        return recommend(
-            self.history.median,
-            self.costs.get("step_cost"),
-            self.job.population,
-            self._peak_rate,
-            self._rate_batch if coupled else self.history.mean_batch,
-            self.job.normalized,
-        )
+        batch = self.history.mean_batch if self.controller.coupling == "none" else self._rate_batch
+        job = self.job._replace(rate=self._peak_rate, batch=batch)
+        return recommend(self.history.median, self.costs.get("step_cost"), job)
 
     @property
     def _rate_batch(self) -> float:

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from noisebatch.control.auto import best_batch
+from noisebatch.control.base import Job
 from noisebatch.control.coupling import rate_gain
 
 BINS_PER_DOUBLING = 4
@@ -52,24 +53,15 @@ class NoiseHistory:
         return math.nan
 
 
-def recommend(
-    noise_scale: float,
-    step_cost: float | None,
-    population: int | None,
-    rate: float | None,
-    rate_batch: float,
-    normalized: bool,
-) -> Recommendation | None:
-    """The batch for a noise scale, with a rate carried over from `rate_batch`.
-
-    `normalized` is as for `rate_gain`.
-    """
+def recommend(noise_scale: float, step_cost: float | None, job: Job) -> Recommendation | None:
+    """The batch for a noise scale, with the job's rate carried over to it."""
     if math.isnan(noise_scale):
         return None
-    best = max(best_batch(noise_scale, step_cost, normalized), SMALLEST_BATCH)
+    best = max(best_batch(noise_scale, step_cost, job.normalized), SMALLEST_BATCH)
     grain = 2 ** (math.floor(math.log2(best)) - 1)  # 32, 48, 64, 96 and so on
     batch: int = grain * round(best / grain)
-    batch, high = (min(size, population or size) for size in (batch, 2 * batch))
-    if rate is not None:
-        rate *= rate_gain("noise", rate_batch, batch, noise_scale, normalized)
+    batch, high = (min(size, job.population or size) for size in (batch, 2 * batch))
+    rate = job.rate
+    if rate and job.batch:
+        rate *= rate_gain("noise", job.batch, batch, noise_scale, job.normalized)
     return Recommendation(batch, math.ceil(batch / 2), high, rate and float(f"{rate:.2g}"))

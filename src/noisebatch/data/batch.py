@@ -1,6 +1,6 @@
 """A batch of examples."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -19,5 +19,4 @@ class Batch(NamedTuple):
         return len(self.ids)
 
     def rows(self, index: slice | Tensor) -> "Batch":
-        taken: Batch = map_tensors(lambda tensor: tensor[index], self)
-        return taken
+        return cast("Batch", map_tensors(lambda tensor: tensor[index], self))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,21 +26,19 @@ class MemorySplit:
     def size(self) -> int:
         return len(self.members)
 
-    def fetch(self, ids: Tensor) -> Batch:
-        rows = self.members[ids]
-        return Batch(self._inputs_at(rows), self.targets.index_select(0, rows), ids)
+    def fetch(self, ids: Ids) -> Batch:
+        rows = self.members[own := torch.from_numpy(ids)]
+        return Batch(self._inputs_at(rows), self.targets.index_select(0, rows), own)
 
     def _inputs_at(self, rows: Tensor) -> Any:
         return self.inputs.index_select(0, rows)
 
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> "DirectReader":
-        return DirectReader(
-            lambda _, ids: self.fetch(torch.from_numpy(ids)), order, position, ranks
-        )
+        return DirectReader(lambda _, ids: self.fetch(ids), order, position, ranks)
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
         for rows in list(Partition(self.size, size))[ranks.index :: ranks.count]:
-            yield self.fetch(torch.arange(rows.start, rows.stop))
+            yield self.fetch(np.arange(rows.start, rows.stop))
 
     def fingerprint(self) -> str:
         return self._checksum(self.inputs)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
@@ -132,9 +131,7 @@ class ResizableData(LightningDataModule):
     def train_dataloader(self) -> _Endless:
         return _Endless(self.draw)
 
-    def transfer_batch_to_device(
-        self, draw: Draw, device: torch.device, dataloader_idx: int
-    ) -> Draw:
+    def transfer_batch_to_device(self, draw: Draw, *_: Any) -> Draw:
         assert self.trainer is not None
         like = next(self.trainer.lightning_module.parameters())
         return draw._replace(batch=prepare(draw.batch, self.splits.spec, like))

@@ -83,8 +83,5 @@ class Holdout:
         rank = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
         # Each class's last example sorts last, so it always trains.
         order = by_class[np.argsort((rank + 1) / np.repeat(counts, counts), kind="stable")]
-        return (
-            np.sort(order[test + val :]),
-            np.sort(order[test : test + val]),
-            np.sort(order[:test]),
-        )
+        test_ids, val_ids, train_ids = map(np.sort, np.split(order, [test, test + val]))
+        return train_ids, val_ids, test_ids

@@ -9,7 +9,7 @@ import random
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,8 +56,7 @@ def concatenate(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     columns = zip(*map(tensors_in, batches), strict=True)
-    joined: Batch = map_tensors(lambda _: torch.cat(next(columns)), batches[0])
-    return joined
+    return cast(Batch, map_tensors(lambda _: torch.cat(next(columns)), batches[0]))
 
 
 class Regrouper:

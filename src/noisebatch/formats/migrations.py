@@ -68,5 +68,7 @@ def current_noise_state(stored: Stored) -> Stored:
         "estimate": dict(both),
         "layers": {name: dict(zip(_AVERAGES, pair, strict=True)) for name, pair in layers},
     }
-    meter = {"calibration": stored["calibration"], "tally": stored.get("tally")}
+    if tally := stored.get("tally"):  # its micro-batches counted for their losses' weights
+        tally = tally | {"totals": tally["totals"][[0, 1, 2, 0]]}
+    meter = {"calibration": stored["calibration"], "tally": tally}
     return stored | {"decider": decider, "meter": meter}

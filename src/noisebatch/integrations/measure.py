@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,7 +50,7 @@ def measure_noise(
         loss_fn: returns the mean loss.
         inputs, targets: tensors, or tuples, lists, dicts or dataclasses of them.
         micro_batch, engine, per_layer: see `NoiseMonitor`.
-        weights: each example's weight in the loss. Those of cross-entropy are found without it.
+        weights: each example's weight in the loss, to weight the variance alike. No loss needs it.
         batch_axis: the batch's example axis. Left out, it is found by test.
         dataset_size: give it if batches are drawn without replacement, to correct `signal`.
         scaler: backpropagate `scaler.scale(loss)`. The reading is unscaled.
@@ -69,28 +70,19 @@ def measure_noise(
         return loss
 
     def losses(batch: tuple[Any, Any]) -> Iterator[Tensor]:
-        with ExitStack() as stack:
-            for wrapper in set(wrappers) - {
-                model
-            }:  # a pass on the side must send nothing to the other ranks
+        with ExitStack() as stack:  # a pass on the side must send nothing to the other ranks
+            for wrapper in set(wrappers) - {model}:
                 vars(wrapper)["forward"] = wrapper.module
                 stack.callback(vars(wrapper).pop, "forward")
             loss = loss_of(local, batch)
         yield loss * scale
 
-    batch = inputs, targets
+    batch, watch = (inputs, targets), partial(meter.watch, batch_axis=batch_axis, scale=scale)
     meter.discard()  # an earlier call may have been interrupted
     with gradients_set_aside(parameters, add_new=True):
-        with meter.watch(
-            local,
-            batch,
-            losses,
-            alone=ranks.count == 1,
-            example_weights=weights,
-            batch_axis=batch_axis,
-            scale=scale,
-        ) as see_loss:
-            see_loss(loss := loss_of(model, batch))
+        with watch(local, batch, losses, alone=ranks.count == 1, example_weights=weights) as begin:
+            loss = loss_of(model, batch)
+            begin()
             backward(loss if scaler is None else loss * scale)
         reading = meter.read(scale, dataset_size, ranks)
     assert reading is not None

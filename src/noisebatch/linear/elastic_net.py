@@ -83,9 +83,7 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         fitted, solutions = np.zeros((features + 1, outputs)), []
         for k, targets in enumerate(columns.T):
             # Taken from the first target, the mean of a constant is exact.
-            mean = (
-                targets[0] + inner(fractions, targets - targets[0]) if self.fit_intercept else 0.0
-            )
+            mean = targets[0] + inner(fractions, targets - targets[0]) if self.fit_intercept else 0
             loss, start = Squares(targets - mean), np.zeros((features + 1, 1))
             variance = inner(fractions * loss.targets, loss.targets)
             if earlier is not None and variance:

@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 
 from noisebatch.errors import NOT_NEGATIVE, InputError, one_of, whole_from
 from noisebatch.linear import validation
-from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Problem

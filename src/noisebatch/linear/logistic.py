@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from noisebatch.errors import InputError, between, number, one_of
 from noisebatch.linear import fitting, validation
-from noisebatch.linear.kernels.compiling import Floats, Integers
+from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.objective.losses import Logistic, Softmax
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.solvers import Record

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from tqdm import tqdm
 
 from noisebatch.formats.files import atomic_write, write_json
 from noisebatch.formats.migrations import FORMAT
@@ -20,6 +19,7 @@ from noisebatch.linear.solvers import Record
 from noisebatch.linear.validation import check_size
 from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.journal import Journal
+from noisebatch.runs.progress import progress_bar
 
 COLUMNS = ("step", "samples", "grad_evals", "seconds", "train_objective", "gap")
 PACKAGES = ("noisebatch", "numba", "numpy", "scikit-learn")
@@ -27,10 +27,8 @@ COEFFICIENTS = "coefficients.npz"
 
 
 def fit_file(settings: dict[str, Any], folder: RunFolder, overrides: list[str]) -> float:
-    files = settings["data"]
-    data = read_svmlight(
-        [path for path in (files["path"], files["test_path"]) if path], files["task"]
-    )
+    paths = [path for key in ("path", "test_path") if (path := settings["data"][key])]
+    data = read_svmlight(paths, settings["data"]["task"])
     examples, classes = len(data.targets[0]), len(data.classes or ())
     check_size(data.rows[0].shape, classes if classes > 2 else 1)
     l2, l1 = settings["penalty"]["l2"], settings["penalty"]["l1"]
@@ -114,9 +112,7 @@ def _closing_lines(summary: dict[str, Any], model: Any, folder: RunFolder) -> li
     ]
     for split, label in (("train", "Training:"), ("test", "Test:")):
         if (score := summary.get(f"{split}_{summary['metric']}")) is not None:
-            shown = (
-                f"accuracy {score:.2%}" if summary["metric"] == "accuracy" else f"R² {score:.4f}"
-            )
+            shown = f"R² {score:.4f}" if summary["metric"] == "r2" else f"accuracy {score:.2%}"
             lines.append(f"{label:<14}{shown}")
     return [*lines, f"Folder:       {folder.path}"]
 
@@ -129,15 +125,8 @@ class _Progress:
         spread = np.var(targets) if settings["model"]["bias"] else np.mean(targets**2)
         self._goal = settings["tol"] * (1.0 if data.classes else float(spread))
         self._max_iter, self._first = settings["max_iter"], 0.0
-        self._bar = tqdm(
-            total=1.0,
-            bar_format="{percentage:3.0f}% |{bar}| {desc}",
-            desc="starting",
-            mininterval=0.1 if sys.stderr.isatty() else 10,
-            miniters=0,
-            dynamic_ncols=True,
-            disable=not settings["progress_bar"],
-        )
+        hidden = not settings["progress_bar"]
+        self._bar = progress_bar("{desc}", desc="starting", dynamic_ncols=True, disable=hidden)
 
     def show(self, record: Record) -> None:
         self._first, done = max(self._first, record.gap), 1.0

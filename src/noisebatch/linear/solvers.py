@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ import numpy as np
 
 from noisebatch.errors import InputError
 from noisebatch.linear.automatic import automatic
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.first_order import tuned
-from noisebatch.linear.kernels.compiling import Floats
 from noisebatch.linear.newton.line_search import newton
 from noisebatch.linear.objective.duality_gap import lower_bound, scaled_gradient
 from noisebatch.linear.objective.penalty import inner
@@ -43,8 +42,7 @@ class Record(NamedTuple):
     gap: float
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(NamedTuple):
     weights: Floats
     history: list[Record]
 

@@ -11,8 +11,8 @@ import numpy as np
 from scipy import sparse
 
 from noisebatch.errors import InputError
+from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.first_order.methods import FullGradient, Katyusha, TableMethod
-from noisebatch.linear.kernels.compiling import Floats, Integers
 from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Point, Problem

@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
 from noisebatch.errors import InputError, Requirement
-from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.compiling import Floats
 
 SMALL = 10**6
 MAX_ENTRIES = 2**28  # 2 GB for an array of weights or margins, and a solver holds about ten

@@ -1,6 +1,7 @@
 """A multilayer perceptron."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,8 +19,5 @@ class MLP(nn.Sequential):
             features = width
         super().__init__(*layers, nn.Linear(features, spec.outputs))
 
-    def forward(self, input: Tensor) -> Tensor:
-        values = input.reshape(len(input), -1)
-        for layer in self:
-            values = layer(values)
-        return values
+    def forward(self, input: Tensor) -> Any:
+        return super().forward(input.reshape(len(input), -1))  # type: ignore[no-untyped-call]

@@ -19,10 +19,8 @@ class Block(nn.Module):
         super().__init__()
         self.first = _normalized_convolution(inputs, outputs, 3, stride)
         self.second = _normalized_convolution(outputs, outputs, 3, 1)
-        same_shape = stride == 1 and inputs == outputs
-        self.skip = (
-            nn.Identity() if same_shape else _normalized_convolution(inputs, outputs, 1, stride)
-        )
+        same = stride == 1 and inputs == outputs
+        self.skip = nn.Identity() if same else _normalized_convolution(inputs, outputs, 1, stride)
 
     def forward(self, images: Tensor) -> Tensor:
         residual: Tensor = self.second(self.first(images).relu_())

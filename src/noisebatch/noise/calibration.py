@@ -96,10 +96,8 @@ class Calibration:
             }
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "counters": [self._readings, self._next_at, self._true, self._measured],
-            "first": self._first,
-        }
+        counters = [self._readings, self._next_at, self._true, self._measured]
+        return {"counters": counters, "first": self._first}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._readings, self._next_at, self._true, self._measured = state["counters"]

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from noisebatch.errors import InputError, one_of, whole_from
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.engines import ENGINES
 from noisebatch.noise.engines.one_pass import OnePass
-from noisebatch.noise.engines.watched_pass import WatchedPass, micro_batch_weights
+from noisebatch.noise.engines.watched_pass import WatchedPass
 from noisebatch.noise.layout.discovery import Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.rules.normalization import couples_examples
 from noisebatch.noise.tally import Sums, Tally
 from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import norm, row_norms, stack_or_zeros
+from noisebatch.tensors.norms import norm, row_norms, stack_or_zeros, widen
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import check_private_names
 from noisebatch.tensors.ranks import ALONE, Ranks
@@ -30,12 +30,14 @@ from noisebatch.tensors.sandbox import Losses
 log = logging.getLogger("noisebatch")
 
 
+@dataclass(eq=False)
 class NoiseMeter:
     """Measures the noise in whatever gradient its caller computes.
 
     >>> model, meter, x = nn.Linear(3, 1), NoiseMeter(16), torch.randn(64, 3)
-    >>> with meter.watch(model, x, lambda x: iter([model(x).square().mean()])) as see_loss:
-    ...     see_loss(loss := model(x).square().mean())
+    >>> with meter.watch(model, x, lambda x: iter([model(x).square().mean()])) as begin_backward:
+    ...     loss = model(x).square().mean()
+    ...     begin_backward()
     ...     loss.backward()
     >>> meter.read().micro_batches
     4
@@ -48,18 +50,15 @@ class NoiseMeter:
         halve: measure a batch that is too small for two micro-batches in halves.
     """
 
-    def __init__(
-        self,
-        micro_batch: int = 16,
-        engine: str = "auto",
-        per_layer: bool = False,
-        halve: bool = True,
-    ) -> None:
-        whole_from(1).check(micro_batch=micro_batch)
-        one_of(*ENGINES).check(engine=engine)
+    micro_batch: int = 16
+    engine: str = "auto"
+    per_layer: bool = False
+    halve: bool = True
+
+    def __post_init__(self) -> None:
+        whole_from(1).check(micro_batch=self.micro_batch)
+        one_of(*ENGINES).check(engine=self.engine)
         check_private_names()
-        self.micro_batch, self.engine = micro_batch, engine
-        self.per_layer, self.halve = per_layer, halve
         self.calibration, self.planner = Calibration(), Planner()
         self.replayed: set[str] = set()  # the parameters that one pass could not measure
         self._tally: Tally | None = None
@@ -83,15 +82,16 @@ class NoiseMeter:
     ) -> Iterator[Callable[..., None]]:
         """Split one pass into micro-batches, and add it to the step.
 
-        Gives `see_loss(loss, weight=1)`, to call just before backpropagating `weight` times that
-        mean loss. A pass that shows no loss, or that raises, does not count.
+        Gives `begin_backward(fraction=1, coefficient=fraction)`. Call it just before
+        backpropagating `coefficient` times the mean loss of this `fraction` of the step. A pass
+        that does not call it, or that raises, does not count.
 
         Args:
             losses: computes the same losses again, to find the example axis and for replays.
             among: the parameters that are optimized, if not all that require a gradient.
             alone: this pass is the whole step.
-            several_losses: more than one backward call will follow `see_loss`.
-            example_weights: each example's weight in the loss, if the loss does not show them.
+            several_losses: more than one backward call will follow `begin_backward`.
+            example_weights: each example's weight in the loss, for a variance weighted alike.
             batch_axis: the batch's example axis, if it is known.
             scale: the loss scale, which `losses` includes.
         """
@@ -102,23 +102,22 @@ class NoiseMeter:
         self._calibrating = coupled and len(split) > 1
         if self._calibrating:
             self.calibration.compare(model, parameters, losses, batch, examples, scale)
-        given = None if example_weights is None else micro_batch_weights(example_weights, split)
+        given = None if example_weights is None else _summed_weights(example_weights, split)
         taps = plan if plan.tappable and self.engine != "loop" else None
         with closing(OnePass(model, parameters, split, taps, several_losses)) as listener:
-            seen = WatchedPass(
-                model, parameters, batch, losses, plan, split, listener, scale, given
-            )
-            yield seen.see_loss
-        if seen.weight is not None:
+            seen = WatchedPass(model, parameters, batch, losses, plan.batch, split, listener, given)
+            yield seen.begin_backward
+        if seen.factors is not None:
             if listener.plan_is_stale:
                 self.planner.mark_stale()
             self._announce_replay([n for p, n in self._trained.items() if p in listener.missed])
-            tally = seen.tally(seen.weight)
+            tally = seen.tally(*seen.factors)
+            tally = Tally(unscaled(tally.squares, scale**2), tally.totals)
             self._tally = tally if self._tally is None else tally + self._tally
 
     def read(
         self,
-        scale: Scale = 1.0,
+        scale: Scale = 1,
         population: int | None = None,
         ranks: Ranks = ALONE,
         summed: bool = False,
@@ -136,10 +135,12 @@ class NoiseMeter:
             return None
         own, common = self._tally, [*self._norms, self.calibration.pending(self._norms[0])]
         squares, totals, *norms, paired = ranks.pool([own.squares, own.totals], common)
-        weight, micro_batches, examples = totals[0], round(totals[1]), round(totals[2])
-        divisor = math.nan if weight <= 0 else weight / ranks.count if summed else 1
+        counts, micro_batches, examples = totals[0], round(totals[1]), round(totals[2])
+        weight = totals[3] if totals[3] > 0 else math.nan
+        divisor = weight / ranks.count if summed else 1
         mean, reported = ([(n / divisor) * (n / divisor) for n in column] for column in norms)
-        sums = Sums(squares, mean, reported, weight, micro_batches, examples, population)
+        squares = [square * counts / weight**2 for square in squares]
+        sums = Sums(squares, mean, reported, micro_batches, examples, population)
         everything, ratio = range(len(squares)), 1.0
         if self._calibrating:
             uncorrected = sums.reading(everything).example_variance
@@ -168,7 +169,7 @@ class NoiseMeter:
         """In place of watching: take the stacked micro-batch gradients of `size` examples."""
         norms = torch.stack([row_norms(rows[p]) for p in self._find_parameters(model, rows.keys())])
         count = norms.shape[1]
-        self._tally = Tally.of(norms / count, [1 / count] * count, size)
+        self._tally = Tally.of(norms / count, [1 / count] * count, size, 1.0)
 
     def discard(self) -> None:
         """Forget the step in progress."""
@@ -225,6 +226,12 @@ class NoiseMeter:
     def _norms_of(self, gradients: list[Tensor | None], scale: Scale) -> Tensor:
         norms = [None if each is None else norm(each) for each in gradients]
         return unscaled(stack_or_zeros(norms, next(iter(self._trained))), scale)
+
+
+def _summed_weights(example_weights: Tensor, split: Partition) -> Tensor:
+    if (shape := tuple(example_weights.shape)) != (split.examples,):
+        raise InputError(f"weights must have shape ({split.examples},), one each; got {shape}")
+    return split.stack(widen(example_weights)[:, None]).sum(1)
 
 
 def _slots_by_layer(names: Iterable[str]) -> dict[str, list[int]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,35 +15,23 @@ from noisebatch.noise.reading import Reading
 class Tally:
     """Sums over micro-batches. Tallies add across chunks, loader batches and ranks.
 
-    Micro-batch i has weight w_i in the loss and share s_i = w_i g_i of the gradient.
+    Micro-batch i has share s_i of the gradient, and counts for w_i: by default, for its examples.
     """
 
     squares: Tensor  # Σ ‖s_i‖² / w_i, one entry for each parameter
-    totals: Tensor  # Σ w_i, the micro-batches that have any weight, and the examples
+    totals: Tensor  # Σ w_i, the micro-batches that count, the examples, and the losses' weights
 
     @classmethod
-    def of(cls, share_norms: Tensor, weights: Tensor | list[float], examples: int) -> "Tally":
-        """From ‖s_i‖, shaped (parameters, micro-batches), and w_i."""
-        if isinstance(weights, list):
-            known = [*(1 / w for w in weights), sum(weights), len(weights), examples]
-            values = torch.tensor(known, dtype=share_norms.dtype, device="cpu")
-            values = values.to(share_norms.device, non_blocking=True)
-            inverse, totals = values[:-3], values[-3:]
-        else:
-            counted = weights > 0
-            inverse = torch.where(counted, weights.reciprocal(), 0)
-            totals = torch.stack([weights.sum(), counted.sum(), weights.new_full((), examples)])
-        return cls((share_norms.square() * inverse).sum(1), totals)
-
-    @property
-    def weight(self) -> Tensor:
-        return self.totals[0]
+    def of(cls, norms: Tensor, counts: Tensor | list[float], examples: int, weight: Any) -> "Tally":
+        """From ‖s_i‖, shaped (parameters, micro-batches), w_i, and the weight of their loss."""
+        counts = torch.as_tensor(counts, dtype=norms.dtype).to(norms.device, non_blocking=True)
+        counted, zero = counts > 0, norms.new_zeros(())
+        totals = torch.stack([counts.sum(), counted.sum(), zero + examples, zero + weight])
+        return cls((norms.square() * torch.where(counted, 1 / counts, 0)).sum(1), totals)
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.squares + other.squares.to(self.squares),
-            self.totals + other.totals.to(self.totals),
-        )
+        squares, totals = other.squares.to(self.squares), other.totals.to(self.totals)
+        return Tally(self.squares + squares, self.totals + totals)
 
 
 @dataclass(frozen=True)
@@ -50,14 +39,13 @@ class Sums:
     """A whole step's tally as plain numbers, with the squared norms of its mean gradient.
 
     Attributes:
-        mean_squares: ‖Σ w_i g_i / Σ w_i‖², for each parameter.
+        squares, mean_squares: Σ w_i ‖g_i‖² and ‖Σ w_i g_i‖², for each parameter.
         reported_squares: ‖ḡ‖², which also holds the terms that all micro-batches have in common.
     """
 
     squares: list[float]
     mean_squares: list[float]
     reported_squares: list[float]
-    weight: float
     micro_batches: int
     examples: int
     population: int | None
@@ -71,7 +59,7 @@ class Sums:
         size, count = self.examples, self.micro_batches
         if count < 2:
             return Reading(math.sqrt(reported), 0.0, math.nan, math.nan, size, count)
-        variance = calibration * (squares / self.weight - mean_square)
+        variance = calibration * (squares - mean_square)
         if variance < 0:  # rounding, when the micro-batches agree
             variance = 0.0
         example_variance = size * variance / (count - 1)

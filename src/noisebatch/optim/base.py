@@ -122,8 +122,7 @@ class ProximalMethod(GradientOptimizer):
         raise NotImplementedError
 
     def fill_gradient(self, source: Source) -> Any:
-        loss = self.estimate(source)
-        self._filled = True
+        loss, self._filled = self.estimate(source), True
         return loss
 
     def step(self, closure: Closure | None = None, **more: Any) -> Any:
@@ -152,7 +151,6 @@ class ProximalMethod(GradientOptimizer):
         whole = dict(super().with_penalty(common, scale))
         for p, group in self._penalized():
             if (gradient := whole.get(p, p.grad)) is not None:
-                whole[p] = scale * penalty.shortest_subgradient(
-                    gradient.to_dense() / scale, p, group
-                )
+                plain = gradient.to_dense() / scale
+                whole[p] = scale * penalty.shortest_subgradient(plain, p, group)
         return whole

@@ -53,9 +53,7 @@ class Katyusha(SnapshotMethod):
         return snapshot.clone()
 
     def estimate(self, source: Source) -> Any:
-        if self._round_is_over(source):
-            self._start_round(source)
-        states, shared = self._states(), self.shared
+        states, shared = self._states(source), self.shared
         rate, starting = float(self.param_groups[0]["lr"]), shared["steps"] == 0
         if starting:
             shared.update(tau=self._tau(rate, source), weight=0.0)

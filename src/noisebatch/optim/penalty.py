@@ -1,6 +1,6 @@
 """The penalty ψ(w) = (l2 / 2) ‖w‖² + l1 ‖w‖₁, with `l2` and `l1` set in each parameter group."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,8 +15,7 @@ def value(weights: Tensor, group: Group) -> float:
 
 
 def subgradient(weights: Tensor, group: Group) -> Tensor:
-    gradient: Tensor = group["l2"] * weights.detach() + group["l1"] * weights.detach().sign()
-    return gradient
+    return cast(Tensor, group["l2"] * weights.detach() + group["l1"] * weights.detach().sign())
 
 
 def prox_(weights: Tensor, step: float, group: Group) -> Tensor:

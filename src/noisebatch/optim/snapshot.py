@@ -43,12 +43,11 @@ class SnapshotMethod(ProximalMethod):
         self.shared.update(rounds=self.shared.get("rounds", 0) + 1, steps=0, passes=0.0)
         return loss
 
-    def _round_is_over(self, source: Source) -> bool:
-        """Never in a plain loop: only the application knows how much data a step takes."""
+    def _states(self, source: Source) -> dict[Tensor, dict[str, Tensor]]:
+        """Each parameter's state. In the application, which counts epochs, rounds start here."""
         spent = self.shared.get("passes", self.round_passes)
-        return source.epochs > 0 and bool(spent >= self.round_passes - 1e-9)
-
-    def _states(self) -> dict[Tensor, dict[str, Tensor]]:
+        if source.epochs > 0 and spent >= self.round_passes - 1e-9:
+            self._start_round(source)
         states = {parameter: self.state[parameter] for parameter, _ in self._trained()}
         if not all("snapshot" in state for state in states.values()):
             raise InputError(
@@ -58,7 +57,7 @@ class SnapshotMethod(ProximalMethod):
         return states
 
     def _corrected(self, source: Source, alpha: float, at_snapshot: bool) -> Any:
-        states = self._states()
+        states = self._states(source)
         snapshot = Term(-alpha, {p: state["snapshot"] for p, state in states.items()})
         full = {p: state["full_gradient"] for p, state in states.items()}
         if alpha != 1:

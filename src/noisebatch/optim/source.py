@@ -1,8 +1,7 @@
 """Where an optimizer's gradients come from: a closure here, the objective in the application."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +13,7 @@ from noisebatch.tensors.terms import NOTHING, PLAIN, ByParameter, Term, add_to_g
 Closure = Callable[[], Any]  # computes a loss, backpropagates it and returns it
 
 
-@dataclass(frozen=True)
-class BlockGradients:
+class BlockGradients(NamedTuple):
     """The gradient of each block's mean loss, stacked in the order of `blocks`."""
 
     loss: Any

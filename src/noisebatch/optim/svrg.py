@@ -59,9 +59,7 @@ class SVRG(SnapshotMethod, SGD):
         return parameter.clone()
 
     def estimate(self, source: Source) -> Any:
-        if self._round_is_over(source):
-            self._start_round(source)
-        states, steps = self._states(), self.shared["steps"]
+        states, steps = self._states(source), self.shared["steps"]
         # Keeping iterate t with probability 1/t makes a uniform choice from a round of any length.
         if self.iterate == "random" and self._draw() * (steps + 1) < 1:
             for parameter, state in states.items():

@@ -1,17 +1,9 @@
 """Run folders in; a table, figures and a page out. Never imports torch."""
 
-from noisebatch.reporting.build import Report, write_report
-from noisebatch.reporting.configurations import Configuration, load_configurations
-from noisebatch.reporting.display import compact_table
-from noisebatch.reporting.figures import draw_figure
-from noisebatch.reporting.table import summary_table
-
-__all__ = [
-    "Configuration",
-    "Report",
-    "compact_table",
-    "draw_figure",
-    "load_configurations",
-    "summary_table",
-    "write_report",
-]
+from noisebatch.reporting.build import Report as Report
+from noisebatch.reporting.build import write_report as write_report
+from noisebatch.reporting.configurations import Configuration as Configuration
+from noisebatch.reporting.configurations import load_configurations as load_configurations
+from noisebatch.reporting.display import compact_table as compact_table
+from noisebatch.reporting.figures import draw_figure as draw_figure
+from noisebatch.reporting.table import summary_table as summary_table

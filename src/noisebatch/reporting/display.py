@@ -41,12 +41,8 @@ def compact_table(table: pd.DataFrame) -> str:
     headings = {"seeds": "Seeds"}
     for score in _scores(table)[:-1] or ["loss"]:
         headings |= {f"val_{score}": f"Val {score}", f"test_{score}": f"Test {score}"}
-    headings |= CONVEX | {
-        "mean_batch_size": "Mean batch",
-        "samples": "Examples",
-        "seconds": "Seconds",
-    }
-    return _view(table, headings).to_string()
+    costs = {"mean_batch_size": "Mean batch", "samples": "Examples", "seconds": "Seconds"}
+    return _view(table, headings | CONVEX | costs).to_string()
 
 
 def _scores(table: pd.DataFrame) -> list[str]:

@@ -27,6 +27,7 @@ LABELS = {
     "snr": "Signal-to-noise ratio",
     "noise_scale": "Noise scale",
 }
+ON_TOP: dict[str, Any] = {"clip_on": False, "in_layout": False, "zorder": 3}
 SPARSE = 20  # a curve with this few points shows each of them
 
 
@@ -104,13 +105,7 @@ def _draw_marks(axes: Axes, styled: Sequence[tuple[Curve, Style]], scale: Scale)
             x, y, colours = zip(*points, strict=True)
             area, edge = (64, 2) if marker in END_MARKERS.values() else (16, 0)
             on_scale = np.clip(y, scale.low, scale.high)
-            look: dict[str, Any] = {
-                "linewidths": edge,
-                "clip_on": False,
-                "in_layout": False,
-                "zorder": 3,
-            }
-            axes.scatter(x, on_scale, area, list(colours), marker=marker, **look)
+            axes.scatter(x, on_scale, area, list(colours), marker=marker, linewidths=edge, **ON_TOP)
 
 
 def _set_ticks(axes: Axes, y: str, x: str, scale: Scale) -> None:

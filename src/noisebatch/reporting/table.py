@@ -63,10 +63,8 @@ def _measures(run: Run) -> dict[str, float]:
     }
     low, high = reported.get("recommended_range") or (None, None)
     advice = reported | {"recommended_low": low, "recommended_high": high}
-    for key in (
-        "median_noise_scale",
-        *(f"recommended_{x}" for x in ("batch", "low", "high", "lr")),
-    ):
+    recommended = [f"recommended_{part}" for part in ("batch", "low", "high", "lr")]
+    for key in ("median_noise_scale", *recommended):
         measures[key] = advice.get(key) or np.nan
     for column in ("batch_size", "grad_variance", "snr"):
         measures[f"{column}_first_{WINDOW}"] = _mean(run.column(column)[:WINDOW])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,17 +34,15 @@ def row_norms(stacked: Tensor) -> Tensor:
         if piece < 16:
             return rows.square().sum(1).sqrt()
         rows = vector_norm(rows.unflatten(1, (-1, piece)), dim=2)
-    norms: Tensor = vector_norm(rows, dim=1)
-    return norms
+    return cast(Tensor, vector_norm(rows, dim=1))
 
 
 def norm(tensor: Tensor) -> Tensor:
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    result: Tensor = (
-        vector_norm(widen(tensor)) if tensor.numel() <= LONG_SUM else row_norms(tensor[None])[0]
-    )
-    return result
+    if tensor.numel() > LONG_SUM:
+        return row_norms(tensor[None])[0]
+    return cast(Tensor, vector_norm(widen(tensor)))
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

@@ -70,11 +70,11 @@ class Ranks:
             for tensor, part in zip(alike, message.split([t.numel() for t in alike]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def sum_gradients(self, parameters: Sequence[Tensor], factor: float, scalars: Tensor) -> Tensor:
-        """Add up `factor` times `.grad`, and the scalars, over all ranks in one message."""
+    def sum_gradients(self, parameters: Sequence[Tensor], scalars: Tensor) -> Tensor:
+        """Add up `.grad`, and the scalars, over all ranks in one message."""
         used = scalars.new_tensor([parameter.grad is not None for parameter in parameters])
         parts = [widen(gradient_of(parameter)).flatten() for parameter in parameters]
-        message = torch.cat([*parts, used, scalars]).mul_(factor)
+        message = torch.cat([*parts, used, scalars])
         distributed.all_reduce(message, group=self.group)
         *sums, used, scalars = message.split([*map(len, parts), len(used), len(scalars)])
         for slot, (parameter, total) in enumerate(zip(parameters, sums, strict=True)):

@@ -43,10 +43,8 @@ def build_splits(settings: Settings) -> Splits:
     holdout = Holdout(**_pick(node, Holdout))
     if node["name"] == "custom":
         return _custom_splits(node, holdout)
-    return cast(
-        Splits,
-        build(settings, "data", holdout, skip=_pick(node, Holdout) | _pick(node, Augmentation)),
-    )
+    others = _pick(node, Holdout) | _pick(node, Augmentation)
+    return cast(Splits, build(settings, "data", holdout, skip=others))
 
 
 def _custom_splits(node: Settings, holdout: Holdout) -> Splits:
@@ -60,9 +58,9 @@ def _custom_splits(node: Settings, holdout: Holdout) -> Splits:
 
 def build_model(settings: Settings, spec: DataSpec) -> nn.Module:
     node = settings["model"]
-    model = (
-        build_custom(node, "model") if node["name"] == "custom" else build(settings, "model", spec)
-    )
+    if node["name"] != "custom":
+        return cast(nn.Module, build(settings, "model", spec))
+    model = build_custom(node, "model")
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_: {node['_target_']} is not a torch.nn.Module")
     return model
@@ -121,8 +119,7 @@ def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> G
     if not groups:
         raise InputError("model._target_: the model has no parameter to train")
     options = make.keywords | {"lr": node["lr"] or 0.0}  # every step sets it
-    optimizer: GradientOptimizer = make.func.for_run(list(groups.values()), batches, **options)
-    return optimizer
+    return cast(GradientOptimizer, make.func.for_run(list(groups.values()), batches, **options))
 
 
 def _model_to_train(settings: Settings, splits: Splits) -> nn.Module:
@@ -137,13 +134,7 @@ def _model_to_train(settings: Settings, splits: Splits) -> nn.Module:
     return model
 
 
-def _build_rate(
-    settings: Settings,
-    model: nn.Module,
-    splits: Splits,
-    optimizer: GradientOptimizer,
-    smallest: int,
-) -> Rate:
+def _rate(settings: Settings, model: nn.Module, splits: Splits, optimizer: Any, least: int) -> Rate:
     lr, problem = settings["optimizer"]["lr"], None
     if isinstance(model, Linear) and settings["loss"]["_target_"] is None:
         problem = convex_problem(model, splits, **settings["penalty"])
@@ -153,8 +144,8 @@ def _build_rate(
             "usual loss"
         )
     budget = Budget.of(settings["budget"], splits.train.size)
-    rate = Rate(lr, build(settings, "schedule"), budget, optimizer, problem, smallest)
-    rate(Spent(), smallest)  # a schedule that lacks a constant says so now
+    rate = Rate(lr, build(settings, "schedule"), budget, optimizer, problem, least)
+    rate(Spent(), least)  # a schedule that lacks a constant says so now
     return rate
 
 
@@ -166,13 +157,12 @@ def build_learner(settings: Settings, splits: Splits, ranks: Ranks = ALONE) -> L
     if optimizer.block_size > 1 and isinstance(controller, BoundedController):
         two_blocks = min(2 * optimizer.block_size, controller.max_batch)
         controller = replace(controller, min_batch=max(controller.min_batch, two_blocks))
-    rate = _build_rate(settings, model, splits, optimizer, controller.bounds[0])
+    rate = _rate(settings, model, splits, optimizer, controller.bounds[0])
+    images = splits.spec.kind == "image"
     data = ResizableData(
         splits,
         settings["seed"],
-        Augmentation(**_pick(settings["data"], Augmentation))
-        if splits.spec.kind == "image"
-        else None,
+        Augmentation(**_pick(settings["data"], Augmentation)) if images else None,
         ranks,
         micro_batch=controller.micro_batch,
         block=optimizer.block_size,

@@ -38,7 +38,5 @@ class ChunkPlan:
                 f"out of memory on {examples} examples at once. Chunks would change this model or "
                 f"its loss, so they must be asked for: resume with device.chunk_size={size}"
             )
-        log.warning(
-            "out of memory on %d examples at once; going on in chunks of %d", examples, size
-        )
+        log.warning("out of memory on %d examples; going on in chunks of %d", examples, size)
         return replace(self, size=size)

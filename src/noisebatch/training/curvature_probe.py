@@ -40,20 +40,14 @@ def probe_curvature(objective: Objective, batch: Batch, population: int | None) 
             for sign in (1.0, -1.0)
         )
         product = [difference / (2 * step) for difference in gradient(2, tuple(ends))]
-    dots = [_dot(a, a), _dot(b, a), _dot(a, product), _dot(b, product)]
-    own, crossed, hessian_own, hessian_crossed = torch.stack(dots).tolist()
-    examples = size * objective.ranks.count
-    variance, hessian_variance = (
-        examples * (own - crossed),
-        examples * (hessian_own - hessian_crossed),
-    )
-    overlap = 1 / population if population else 0  # parts of one pass are slightly opposed
-    return Curvature(
-        variance,
-        crossed + overlap * variance,
-        hessian_variance,
-        hessian_crossed + overlap * hessian_variance,
-    )
+    # Each estimate of a variance is the excess of a's product with itself over that with b.
+    dots = torch.stack([_dot(left, right) for right in (a, product) for left in (a, b)]).tolist()
+    overlap = 1 / population if population else 0  # parts of one epoch are slightly opposed
+    estimates = []
+    for own, crossed in (dots[:2], dots[2:]):
+        variance = size * objective.ranks.count * (own - crossed)
+        estimates += [variance, crossed + overlap * variance]
+    return Curvature(*estimates)
 
 
 def _dot(left: list[Tensor], right: list[Tensor]) -> Tensor:

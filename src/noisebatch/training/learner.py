@@ -19,7 +19,7 @@ from noisebatch.optim.base import GradientOptimizer
 from noisebatch.tensors.random_streams import random_streams_restored
 from noisebatch.tensors.sandbox import weights_swapped
 from noisebatch.training.budget import Spent
-from noisebatch.training.objective import Objective
+from noisebatch.training.objective import Objective, Watchers
 from noisebatch.training.rates.rate import Rate
 from noisebatch.training.rehearsal import rehearse
 from noisebatch.training.resizer import BatchResizer
@@ -66,8 +66,8 @@ class Learner(LightningModule):
         optimizer.set_rate(rate)
 
         # Split: the optimizer takes its gradient, while the meter watches each micro-batch.
-        meter = noise.split()
-        source = StepSource(objective, self.data, draw, meter, self.task, optimizer, progress)
+        watchers = Watchers(meter=noise.split(), task=self.task)
+        source = StepSource(objective, self.data, draw, watchers, optimizer, progress)
         loss = optimizer.fill_gradient(source).item()
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss} at step {self.spent.steps + 1}")
@@ -139,7 +139,7 @@ class Learner(LightningModule):
         batches = self.data.whole(split, size, next(self.parameters()))
         precision = self.trainer.precision_plugin.forward_context()
         with random_streams_restored(), self.output(), precision:
-            loss = self.objective.evaluate(batches, self.task)
+            loss = self.objective.evaluate(batches, Watchers(task=self.task))
         return {f"{prefix}_{name}": v for name, v in ({"loss": loss} | self.task.figure()).items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

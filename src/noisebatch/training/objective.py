@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from noisebatch.data.batch import Batch
 from noisebatch.errors import is_out_of_memory
 from noisebatch.noise.engines.one_pass import OnePass
 from noisebatch.noise.layout.discovery import Planner
-from noisebatch.noise.layout.loss_weights import WeightedMean
+from noisebatch.noise.loss_weights import LossWeight
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.tensors.device import Scale, loss_scale
 from noisebatch.tensors.nested import map_tensors
@@ -24,16 +24,31 @@ from noisebatch.tensors.ranks import ALONE, Ranks
 from noisebatch.tensors.sandbox import backward, gradient_of, state_restored
 from noisebatch.tensors.terms import PLAIN, Term, each_term
 from noisebatch.training.chunks import ChunkPlan
+from noisebatch.training.task import Task
 
 T = TypeVar("T")
+Batches = Callable[[], Iterable[Batch]]
 WeightedLoss = tuple[Tensor, Tensor | float]
 
 
-class Scorer(Protocol):
-    """Sees each chunk's outputs, for the metric."""
+class Watchers(NamedTuple):
+    """Who sees a batch's passes: the meter its gradients, and the task's metric its outputs."""
 
-    def observe(self, outputs: Any, targets: Tensor) -> None: ...
-    def reset(self) -> None: ...
+    meter: NoiseMeter | None = None
+    task: Task | None = None
+
+    def show(self, outputs: Any, targets: Tensor) -> None:
+        if self.task is not None:
+            self.task.observe(map_tensors(Tensor.detach, outputs), targets)
+
+    def start_afresh(self) -> None:
+        if self.meter is not None:
+            self.meter.discard()
+        if self.task is not None:
+            self.task.score.reset()
+
+
+NOBODY = Watchers()
 
 
 class Objective:
@@ -64,25 +79,16 @@ class Objective:
         return loss_scale(self._scaler, self.parameters[0].device)
 
     def backward(
-        self,
-        batch: Batch,
-        terms: Sequence[Term] = PLAIN,
-        meter: NoiseMeter | None = None,
-        scorer: Scorer | None = None,
+        self, batch: Batch, terms: Sequence[Term] = PLAIN, watchers: Watchers = NOBODY
     ) -> Tensor:
-        """Set `.grad` to the sum of the terms, and return the first term's loss."""
-        return self.backward_over(lambda: [batch], batch.size, terms, meter, scorer)
+        """Set `.grad` to the terms' sum, and return the first's loss. Ranks' sizes must agree."""
+        return self.backward_over(lambda: [batch], batch.size * self.ranks.count, terms, watchers)
 
     def backward_over(
-        self,
-        batches: Callable[[], Iterable[Batch]],
-        examples: int,
-        terms: Sequence[Term] = PLAIN,
-        meter: NoiseMeter | None = None,
-        scorer: Scorer | None = None,
+        self, batches: Batches, examples: int, terms: Sequence[Term], watchers: Watchers
     ) -> Tensor:
-        """The same for the mean loss over several batches, which hold `examples` in all."""
-        run_chunk = partial(self._backward_chunk, terms, meter, scorer)
+        """The same for the mean loss over several batches, which hold `examples` on all ranks."""
+        run_chunk, meter = partial(self._backward_chunk, terms, watchers), watchers.meter
 
         def backward_locally() -> WeightedLoss:
             self.model.zero_grad()
@@ -97,20 +103,18 @@ class Objective:
                 results += [run_chunk(batch.rows(r), examples) for r in Partition(batch.size, size)]
             return _weighted_mean(results)
 
-        loss, weight = self._within_memory(backward_locally, meter, scorer)
+        loss, weight = self._within_memory(backward_locally, watchers)
         if self.ranks.count > 1:
             weight = torch.as_tensor(weight).to(loss)
             own = torch.stack([torch.where(weight > 0, loss * weight, 0), weight])
-            total, weight = self.ranks.sum_gradients(self.parameters, examples, own)
+            total, weight = self.ranks.sum_gradients(self.parameters, own)
             loss = total / weight
         if isinstance(weight, Tensor):  # the loss has weights of its own, or the ranks do
             gradients = [p.grad for p in self.parameters if p.grad is not None]
             divide_each_(gradients, torch.where(weight > 0, weight, 1))
         return loss
 
-    def _within_memory(
-        self, attempt: Callable[[], T], meter: NoiseMeter | None, scorer: Scorer | None
-    ) -> T:
+    def _within_memory(self, attempt: Callable[[], T], watchers: Watchers) -> T:
         """Halve the chunk until the attempt fits."""
         counted = self.grad_evals
         while True:
@@ -121,30 +125,26 @@ class Objective:
                     raise
             # Outside the handler, whose traceback holds the failed pass's tensors.
             self.chunks, self.grad_evals = self.chunks.after_failing_on(self._attempted), counted
-            if meter is not None:
-                meter.discard()
-            if scorer is not None:
-                scorer.reset()
+            watchers.start_afresh()
 
     def block_gradients(
-        self, batch: Batch, block: int, scorer: Scorer
+        self, batch: Batch, block: int, watchers: Watchers
     ) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """The batch's loss, and the stacked gradients of each block's own mean loss."""
         blocks = Partition(batch.size, block)
-        if found := self._within_memory(
-            lambda: self._in_one_pass(batch, blocks, scorer), None, scorer
-        ):
+        at_once = partial(self._in_one_pass, batch, blocks, watchers)
+        if found := self._within_memory(at_once, watchers):
             return found
         losses: list[WeightedLoss] = []
         stacked = {p: p.new_empty(len(blocks), *p.shape) for p in self.parameters}
         for index, part in enumerate(map(batch.rows, blocks)):
-            losses.append((self.backward(part, scorer=scorer), part.size))
+            losses.append((self.backward(part, PLAIN, watchers), part.size))
             for parameter in self.parameters:
                 stacked[parameter][index] = gradient_of(parameter)
         return _weighted_mean(losses)[0], stacked
 
     def _in_one_pass(
-        self, batch: Batch, blocks: Partition, scorer: Scorer
+        self, batch: Batch, blocks: Partition, watchers: Watchers
     ) -> tuple[Tensor, dict[Tensor, Tensor]] | None:
         if not self.chunks.separable or batch.size > (self.chunks.size or batch.size):
             return None
@@ -153,59 +153,44 @@ class Objective:
         plan = self._planner.plan_for(self.model, pair, partial(self._scaled_losses, PLAIN), 0)
         taps = plan if plan.tappable else None
         with closing(OnePass(self.model, parameters, blocks, taps, several_losses=True)) as shares:
-            outputs = self.model(batch.inputs)
-            loss = self.loss_fn(outputs, batch.targets)
-            mean = WeightedMean.inside(loss)
-            weighted = mean is not None and not bool((mean.row_weights() == 1).all())
+            outputs, loss, weight = self._forward(batch.inputs, batch.targets)
+            weighted = isinstance(weight, Tensor) and weight != batch.targets.numel()
             shares.listen()
             backward(loss)
             if weighted or shares.missed:
                 return None
             stacked = {parameter: shares.formed_shares(parameter) for parameter in parameters}
         factors = batch.size / torch.tensor(blocks.sizes, dtype=torch.float64)
-        scorer.observe(map_tensors(Tensor.detach, outputs), batch.targets)
+        watchers.show(outputs, batch.targets)
         self.grad_evals += batch.size
-        return loss.detach(), {
-            p: rows * factors.to(rows).view(-1, *[1] * p.ndim) for p, rows in stacked.items()
-        }
+        means = {p: rows * factors.to(rows).view(-1, *[1] * p.ndim) for p, rows in stacked.items()}
+        return loss.detach(), means
 
-    def evaluate(self, batches: Iterable[Batch], scorer: Scorer | None = None) -> float:
+    def evaluate(self, batches: Iterable[Batch], watchers: Watchers = NOBODY) -> float:
         """The mean loss over whole data, in evaluation mode."""
         results = []
-        if scorer is not None:
-            scorer.reset()
+        watchers.start_afresh()
         with ExitStack() as undo:
             for module in self.model.modules():
                 undo.callback(setattr, module, "training", module.training)
             self.model.eval()
             for batch in batches:
                 with torch.no_grad():
-                    outputs = self.model(batch.inputs)
-                if scorer is not None:
-                    scorer.observe(outputs, batch.targets)
-                # A graph from the outputs on lets the loss show its weights.
-                tracked = map_tensors(
-                    lambda t: t.detach().requires_grad_(t.is_floating_point()), outputs
-                )
-                loss = self.loss_fn(tracked, batch.targets)
-                results.append((loss.detach(), _weight_of(loss, batch.size)))
+                    outputs, loss, weight = self._forward(batch.inputs, batch.targets)
+                watchers.show(outputs, batch.targets)
+                results.append((loss, weight))
         mean, weight = map(float, _weighted_mean(results)) if results else (0.0, 0.0)
         totals, weights = self.ranks.gather(mean * weight if weight else 0, weight)
         return sum(totals) / sum(weights) if sum(weights) else math.nan
 
     def _backward_chunk(
-        self,
-        terms: Sequence[Term],
-        meter: NoiseMeter | None,
-        scorer: Scorer | None,
-        chunk: Batch,
-        whole_size: int | None,
+        self, terms: Sequence[Term], watchers: Watchers, chunk: Batch, whole_size: int | None
     ) -> WeightedLoss:
         """Add the chunk's part to `.grad`. Returns its loss and its weight in the batch."""
-        pair, scale = (chunk.inputs, chunk.targets), self.scale
+        pair, scale, meter = (chunk.inputs, chunk.targets), self.scale, watchers.meter
         first: WeightedLoss | None = None
         with ExitStack() as stack:
-            see_loss = meter and stack.enter_context(
+            begin_backward = meter and stack.enter_context(
                 meter.watch(
                     self.model,
                     pair,
@@ -216,36 +201,32 @@ class Objective:
                     scale=scale,
                 )
             )
-            for term, outputs, loss in stack.enter_context(closing(self._run(terms, pair))):
+            for term, outputs, loss, weight in stack.enter_context(closing(self._run(terms, pair))):
                 if first is None:
-                    weight = _weight_of(loss, chunk.size) / whole_size if whole_size else 1.0
-                    first = loss.detach(), weight
-                    if see_loss:
-                        see_loss(loss, weight)
-                    if scorer is not None:
-                        scorer.observe(map_tensors(Tensor.detach, outputs), chunk.targets)
+                    first = loss.detach(), (weight / whole_size if whole_size else 1.0)
+                    if begin_backward:
+                        begin_backward(chunk.size / (whole_size or chunk.size), first[1])
+                    watchers.show(outputs, chunk.targets)
                 backward(loss * (term.coefficient * first[1] * scale))
         self.grad_evals += chunk.size * len(terms)
         assert first is not None
         return first
 
     def _scaled_losses(self, terms: Sequence[Term], pair: tuple[Any, Any]) -> Iterator[Tensor]:
-        for term, _, loss in self._run(terms, pair):
+        for term, _, loss, _ in self._run(terms, pair):
             yield loss * (term.coefficient * self.scale)
 
-    def _run(
-        self, terms: Sequence[Term], pair: tuple[Any, Any]
-    ) -> Generator[tuple[Term, Any, Tensor], None, None]:
-        """Each term's outputs and loss. Its weights stay in place until the next is asked for."""
-        inputs, targets = pair
+    def _run(self, terms: Sequence[Term], pair: tuple[Any, Any]) -> Generator[Any, None, None]:
+        """Each term, and its `_forward`. Its weights stay in place until the next is asked for."""
         for term in each_term(terms, partial(state_restored, self.model)):
-            outputs = self.model(inputs)
-            yield term, outputs, self.loss_fn(outputs, targets)
+            yield term, *self._forward(*pair)
 
-
-def _weight_of(loss: Tensor, examples: int) -> Tensor | float:
-    mean = WeightedMean.inside(loss)
-    return mean.total().to(widen(loss).dtype) if mean else float(examples)
+    def _forward(self, inputs: Any, targets: Tensor) -> tuple[Any, Tensor, Tensor | float]:
+        """The outputs, the loss, and its weight among the losses of other examples."""
+        outputs = self.model(inputs)
+        with LossWeight() as seen:
+            loss = self.loss_fn(outputs, targets)
+        return outputs, loss, seen.of(loss, len(targets))
 
 
 def _weighted_mean(results: Sequence[WeightedLoss]) -> WeightedLoss:

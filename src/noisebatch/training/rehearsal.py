@@ -15,7 +15,7 @@ from noisebatch.tensors.device import total_memory
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.sandbox import sandbox
 from noisebatch.training.chunks import ChunkPlan
-from noisebatch.training.objective import Objective
+from noisebatch.training.objective import Objective, Watchers
 from noisebatch.training.resizer import BatchResizer
 from noisebatch.training.task import Task
 
@@ -38,7 +38,7 @@ def rehearse(
         warnings.filterwarnings("error", "Using a target size")
         batch = first_examples(data.splits, TRIAL_EXAMPLES, weights[0])
         example_bytes = _activation_bytes(model, task, batch) / batch.size
-        objective.backward(batch, meter=meter.for_rehearsal())
+        objective.backward(batch, watchers=Watchers(meter.for_rehearsal()))
 
     if min(largest_batch, data.population or math.inf) < data.smallest_batch:
         each = "two examples, for BatchNorm" if data.coupled else "an example"
@@ -50,10 +50,8 @@ def rehearse(
     if summed and (asked is not None or data.ranks.count > 1):
         raise InputError("device.chunk_size and device=ddp need a loss that is a mean, not a sum")
     coupled = data.coupled or bool(meter.planner.plan and meter.planner.plan.mixes_examples)
-    free, may_shrink = (
-        task.is_plain_mean and not coupled,
-        asked is not None or not (coupled or summed),
-    )
+    free = task.is_plain_mean and not coupled  # chunks would change nothing but rounding
+    may_shrink = asked is not None or not (coupled or summed)
     size = min(filter(None, (asked, saved)), default=None)
     if not may_shrink:
         needed = example_bytes * largest_batch / data.ranks.count

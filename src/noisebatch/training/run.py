@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from noisebatch.config.build import Settings
 from noisebatch.errors import Diverged, InputError, OutOfMemory, Stopped
@@ -19,7 +20,6 @@ from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkp
 from noisebatch.training.callbacks.progress_bar import ProgressBar
 from noisebatch.training.callbacks.recorder import Recorder
 from noisebatch.training.host import accelerator, prepare_host
-from noisebatch.training.strategy import ManualReduceDDP
 from noisebatch.training.summary import closing_lines, summarize
 
 RANK_STRIDE = 2654435761
@@ -40,6 +40,15 @@ def train(
         return figures.get("val_loss", figures.get("train_objective", math.nan))
     finally:
         run.learner.optimizer.state.clear()  # a sweep's next job must not wait for the collector
+
+
+class ManualReduceDDP(DDPStrategy):
+    """Leaves the all-reduce to the objective. torch's would run for each chunk and term."""
+
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        ranks = Ranks(self.global_rank, self.world_size)
+        ranks.follow_leader([*self.model.parameters(), *self.model.buffers()])
 
 
 class Run(Callback):
@@ -88,9 +97,8 @@ class Run(Callback):
     def on_train_start(self, *_: object) -> None:
         """Make the folder a run, now that the rehearsal has passed."""
         if self.overrides is not None and self.ranks.leads:
-            write_json(
-                self.folder.data_spec, {"format": FORMAT, **asdict(self.learner.data.splits.spec)}
-            )
+            spec = asdict(self.learner.data.splits.spec)
+            write_json(self.folder.data_spec, {"format": FORMAT, **spec})
             self.folder.write_config(self.settings, self.overrides)
 
     def fit(self) -> None:

@@ -1,6 +1,7 @@
 """One step's batch, as the optimizer sees it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from noisebatch.optim.base import GradientOptimizer
 from noisebatch.optim.source import BlockGradients, Source
 from noisebatch.tensors.sandbox import state_restored, weights_swapped
 from noisebatch.tensors.terms import NOTHING, PLAIN, ByParameter, Term, add_to_gradients
-from noisebatch.training.objective import Objective, Scorer
+from noisebatch.training.objective import NOBODY, Objective, Watchers
 
 
 class StepSource(Source):
@@ -23,25 +24,24 @@ class StepSource(Source):
         objective: Objective,
         data: ResizableData,
         draw: Draw,
-        meter: NoiseMeter | None,
-        scorer: Scorer,
+        watchers: Watchers,
         optimizer: GradientOptimizer,
         progress: float,
     ) -> None:
         super().__init__(objective.parameters, None)
         self._objective, self._data, self._draw = objective, data, draw
-        self._meter, self._with_penalty = meter, optimizer.with_penalty
-        self._scorer: Scorer | None = scorer
+        self._meter, self._task = watchers
+        self._with_penalty = optimizer.with_penalty
         self.progress = progress
         self.epochs = draw.size / data.population if data.population else 0.0
-        scorer.reset()
+        watchers.start_afresh()
 
     def batch(
         self, terms: Sequence[Term] = PLAIN, common: ByParameter = NOTHING, measured: bool = True
     ) -> Any:
-        scorer, self._scorer = self._scorer, None  # the metric counts each example once
-        meter = self._meter if measured else None
-        loss = self._objective.backward(self._draw.batch, terms, meter, scorer)
+        task, self._task = self._task, None  # the metric counts each example once
+        meter, (batch, size, *_) = self._meter if measured else None, self._draw
+        loss = self._objective.backward_over(lambda: [batch], size, terms, Watchers(meter, task))
         self._complete(common, meter)
         return loss
 
@@ -51,18 +51,17 @@ class StepSource(Source):
         if self._meter is not None:
             self._meter.calibration.drop_pair()
         with state_restored(objective.model), weights_swapped(weights):
-            return objective.backward_over(
-                lambda: data.one_epoch(self._draw.size, self.parameters[0]), data.population
-            )
+            epoch = partial(data.one_epoch, self._draw.size, self.parameters[0])
+            return objective.backward_over(epoch, data.population, PLAIN, NOBODY)
 
     def by_block(self) -> BlockGradients:
-        assert self._scorer is not None
         order, batch = self._data.order, self._draw.batch
         blocks = torch.from_numpy(order.block_of[batch.ids.numpy()])
         if batch.size % order.block:  # the short block must come last
             rows = (blocks == order.size // order.block).argsort(stable=True)
             batch, blocks = batch.rows(rows), blocks[rows]
-        loss, gradients = self._objective.block_gradients(batch, order.block, self._scorer)
+        watchers = Watchers(task=self._task)
+        loss, gradients = self._objective.block_gradients(batch, order.block, watchers)
         return BlockGradients(loss, blocks[:: order.block].tolist(), gradients)
 
     def mean_of(self, stacked: ByParameter, common: ByParameter) -> None:

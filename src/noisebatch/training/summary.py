@@ -119,21 +119,14 @@ def _advice(recorder: Recorder) -> str | None:
     if controller.max_batch != recorder.learner.data.population:
         changes.append("raise controller.max_batch")
     if at_top > MOST_OF_THE_RUN and changes:
-        change = ", or ".join(changes)
-        change = change[0].upper() + change[1:]
-        return (
-            f"the batch sat at its upper bound ({controller.ceiling}) for {at_top:.0%} of the "
-            f"steps. {change}."
-        )
-    if at_bottom > MOST_OF_THE_RUN:
-        change = "Raise controller.C" if follows_C else "Lower controller.min_batch"
+        bound, time, change = f"upper bound ({controller.ceiling})", at_top, ", or ".join(changes)
+    elif at_bottom > MOST_OF_THE_RUN:
+        bound, time = f"lower bound ({controller.min_batch})", at_bottom
+        change = "raise controller.C" if follows_C else "lower controller.min_batch"
         change += ". If the loss has stalled, lower optimizer.lr: a high rate does this too"
         if not controller.halves_small_batches and controller.min_batch <= controller.micro_batch:
-            change = (
-                "One micro-batch reads no variance, so it cannot leave; use controller=variance"
-            )
-        return (
-            f"the batch sat at its lower bound ({controller.min_batch}) for {at_bottom:.0%} of the "
-            f"steps. {change}."
-        )
-    return None
+            change = "one micro-batch reads no variance, and stays; use controller=variance"
+    else:
+        return None
+    change = change[0].upper() + change[1:]
+    return f"the batch sat at its {bound} for {time:.0%} of the steps. {change}."

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,6 @@ from noisebatch.tensors.norms import widen
 from noisebatch.tensors.ranks import ALONE, Ranks
 
 IGNORED = -100  # torch's default `ignore_index`
-
-
-class Score(Protocol):
-    def update(self, outputs: Any, targets: Any, /) -> None: ...
-    def compute(self) -> Tensor: ...
-    def reset(self) -> None: ...
 
 
 class Accuracy:
@@ -63,10 +57,8 @@ def is_softmax_loss(criterion: Any) -> bool:
 
 def decision_threshold(settings: Settings) -> float:
     """Where a single output turns to the second class: it is a logit, unless the loss says not."""
-    on_probabilities = str(settings["loss"]["_target_"]).endswith(
-        (".BCELoss", ".binary_cross_entropy")
-    )
-    return 0.5 if on_probabilities else 0.0
+    loss = str(settings["loss"]["_target_"])
+    return 0.5 if loss.endswith((".BCELoss", ".binary_cross_entropy")) else 0.0
 
 
 class ClassLoss(nn.CrossEntropyLoss):
@@ -115,7 +107,7 @@ def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:
 class Task:
     spec: DataSpec
     criterion: Callable[[Any, Tensor], Tensor]
-    score: Score
+    score: Metric | Accuracy
     metric_name: str
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
@@ -131,11 +123,8 @@ class Task:
         outputs, targets = align(outputs, targets, self.spec.kind == "text")
         self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
 
-    def reset(self) -> None:
-        self.score.reset()
-
     def figure(self) -> dict[str, float]:
-        """The metric of what was observed since the last `reset`, under its name."""
+        """The metric of what was observed since the score's last reset, under its name."""
         return {self.metric_name: float(self.score.compute())}
 
     @property
@@ -157,12 +146,8 @@ def build_task(
     if node["_target_"] is None:
         if spec.classes is None:
             return Task(spec, criterion, MeanSquaredError(squared=False), "rmse")
-        return Task(
-            spec,
-            criterion,
-            Accuracy(criterion, decision_threshold(settings), ranks),
-            "accuracy",
-        )
+        accuracy = Accuracy(criterion, decision_threshold(settings), ranks)
+        return Task(spec, criterion, accuracy, "accuracy")
     metric = build_custom(node, "metric")
     if not isinstance(metric, Metric):
         raise InputError(f"metric._target_: {node['_target_']} is not a torchmetrics Metric")

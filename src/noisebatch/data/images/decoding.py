@@ -98,9 +98,8 @@ def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
     pixels = np.empty((len(files) if keep else 0, files.size, files.size, 3), np.uint8)
     parcels, checksum, faults = list(Partition(len(files), files.parcel)), 0, []
     workers = min(max(workers, torch.get_num_threads()), len(parcels)) if workers else 0
-    loader = DataLoader(
-        _Parcels(files), None, sampler=parcels, num_workers=workers if workers > 1 else 0
-    )
+    workers = workers if workers > 1 else 0  # one worker would only add to the main process's work
+    loader = DataLoader(_Parcels(files), None, sampler=parcels, num_workers=workers)
     with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
         for rows, (parcel, found) in zip(parcels, loader, strict=True):
             faults += found

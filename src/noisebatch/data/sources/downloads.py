@@ -20,23 +20,16 @@ _FAILURES = (OSError, RuntimeError, EOFError, AssertionError, pickle.PickleError
 
 
 def cifar10(holdout: Holdout, path: str | None, cache: str) -> Splits:
-    return _load(CIFAR10, holdout, path, cache, CIFAR10.base_folder, [CIFAR10.filename], ".")
+    return _load(CIFAR10, CIFAR10.base_folder, [CIFAR10.filename], holdout, path, cache)
 
 
 def fashion_mnist(holdout: Holdout, path: str | None, cache: str) -> Splits:
     archives = [name for name, _ in FashionMNIST.resources]
-    folder = "FashionMNIST/raw"
-    return _load(FashionMNIST, holdout, path, cache, folder, archives, folder)
+    return _load(FashionMNIST, "FashionMNIST/raw", archives, holdout, path, cache)
 
 
 def _load(
-    kind: Any,
-    holdout: Holdout,
-    path: str | None,
-    cache: str,
-    folder: str,
-    archives: list[str],
-    extract_to: str,
+    kind: Any, folder: str, archives: list[str], holdout: Holdout, path: str | None, cache: str
 ) -> Splits:
     """`path` may hold torchvision's `folder`, be that folder, or hold the original archives."""
     if path is None:
@@ -49,9 +42,9 @@ def _load(
             root = Path(scratch)
             (root / folder).parent.mkdir(exist_ok=True)
             if all((source / name).is_file() for name in archives):
-                (root / extract_to).mkdir(exist_ok=True)
-                for name in archives:
-                    extract_archive(source / name, root / extract_to)
+                (root / folder).mkdir()
+                for name in archives:  # a tar file brings the folder along
+                    extract_archive(source / name, root if ".tar" in name else root / folder)
             else:
                 (root / folder).symlink_to(source.resolve())
             return _read(kind, holdout, root, download=False)

@@ -3,21 +3,16 @@
 import math
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.optim import Optimizer
 
 from noisebatch.control import AutoController, Controller, Job, VarianceController
 from noisebatch.errors import InputError
-from noisebatch.integrations.lightning.monitor import (
-    NoiseMonitor,
-    do_nothing,
-    loader_batch_size,
-    scaler_of,
-)
+from noisebatch.integrations.lightning.monitor import NoiseMonitor, do_nothing, loader_batch_size
 from noisebatch.integrations.step_gain import StepGain
 from noisebatch.noise.layout.axes import BatchLayout
 from noisebatch.tensors.norms import total_norm
@@ -53,25 +48,22 @@ class AdaptiveBatch(NoiseMonitor):
         coupling: str | None = None,
         max_batch: int | None = None,
         controller: Controller | None = None,
-        micro_batch: int | None = None,
         **options: Any,
     ) -> None:
         given = {"coupling": coupling, "smoothing": options.pop("smoothing", None)}
         given = {name: value for name, value in given.items() if value is not None}
+        sized = {"micro_batch": options.pop("micro_batch")} if "micro_batch" in options else {}
         self._grows_by_default = controller is None and max_batch is None
         if controller is None:
             bounds: Any = {"min_batch": 1, "max_batch": max_batch or 1, **given}
-            controller = (
-                AutoController(goal="steps", **bounds)
-                if C is None
-                else VarianceController(C=C, **bounds)
-            )
+            auto = partial(AutoController, goal="steps")
+            controller = auto(**bounds) if C is None else VarianceController(C=C, **bounds)
         elif given or C is not None or max_batch is not None:
             raise InputError("give C, coupling, max_batch and smoothing to the controller itself")
         if controller.probe_every:
             raise InputError("only noisebatch.train can run the passes that probe the curvature")
-        self._given = controller
-        super().__init__(controller.micro_batch if micro_batch is None else micro_batch, **options)
+        self._controller: Controller = replace(controller, **sized)
+        super().__init__(self._controller.micro_batch, **options)
         self._step_gain = StepGain()
         self._skipped_hooks = ExitStack()
         self._start = 0  # the user's own batch
@@ -97,7 +89,7 @@ class AdaptiveBatch(NoiseMonitor):
                 f"AdaptiveBatch cannot hold back the steps of {type(optimizer).__name__}, which "
                 "evaluates the loss itself; use NoiseMonitor, or another optimizer"
             )
-        if scaler_of(trainer) and unscales_in_its_step(optimizer):
+        if self._scaler and unscales_in_its_step(optimizer):
             raise InputError(
                 "AdaptiveBatch needs unscaled gradients, which a fused optimizer does not give "
                 "under 16-mixed precision; pass fused=False, or use bf16-mixed"
@@ -123,16 +115,12 @@ class AdaptiveBatch(NoiseMonitor):
             self.decider.serve(self._job(trainer))
         self._step_gain.set(self.decider.gain((self._held_windows + 1) * self._start))
 
-    def _controller(self, micro_batch: int, smoothing: float | None) -> Controller:
-        self._given = replace(self._given, micro_batch=micro_batch)
-        return self._given
-
     def _job(self, trainer: Trainer) -> Job:
         return super()._job(trainer)._replace(batch=self._start)
 
     def _begin(self, start: int) -> None:
         bounds: Any = {"max_batch": DEFAULT_GROWTH * start} if self._grows_by_default else {}
-        controller = replace(self._given, **bounds).in_multiples_of(start)
+        controller = replace(self._controller, **bounds).in_multiples_of(start)
         self.decider.rebound(controller, restart=start != self._start)
         self._start = start
 
@@ -141,29 +129,26 @@ class AdaptiveBatch(NoiseMonitor):
         self._held_batches += 1
         self._backpropagated = True
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        scaled = scaler_of(trainer) is not None
+        scaled = self._scaler is not None
         if scaled and not self._backpropagated:  # Lightning skips this step, and its gradients
             self._discard()
             return
         self._held_windows += 1
-        if self._held_windows * self._start < self.decider.batch_size and not self._must_step(
-            trainer
-        ):
+        used = self._held_windows * self._start
+        if used < self.decider.batch_size and not self._must_step(trainer):
             self._hold(parameters)
             self._skip_gradient_hooks(trainer, pl_module)
             return
         released = bool(self._held)
         if released:
             self._release(parameters, trainer.accumulate_grad_batches / self._held_batches)
-        used = self._held_windows * self._start
         self._end_step(trainer, 1.0, summed=not released)
         self._unlogged |= {"batch_size": float(used), "lr_gain": self._step_gain.factor}
         # The scaler has checked only the last window for overflow.
-        if scaled and self._held_windows > 1 and not _all_finite(parameters):
+        gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
+        if scaled and self._held_windows > 1 and not total_norm(gradients).isfinite():
             optimizer.zero_grad()
             self._skip_gradient_hooks(trainer, pl_module)
         self._discard()
@@ -200,11 +185,9 @@ class AdaptiveBatch(NoiseMonitor):
     def _hold(self, parameters: list[Tensor]) -> None:
         for slot, parameter in enumerate(parameters):
             if (gradient := parameter.grad) is not None:
-                held = self._held.get(slot)
+                held = self._held[slot].to(gradient) if slot in self._held else None
                 # A copy, since DDP may reuse the gradient's memory.
-                self._held[slot] = (
-                    gradient.clone() if held is None else held.to(gradient).add_(gradient)
-                )
+                self._held[slot] = gradient.clone() if held is None else held.add_(gradient)
                 parameter.grad = None
 
     def _release(self, parameters: list[Tensor], factor: float) -> None:
@@ -238,8 +221,3 @@ class AdaptiveBatch(NoiseMonitor):
         self._held, self._held_windows, self._held_batches = state_dict["held"]
         if self._start:
             self._begin(self._start)
-
-
-def _all_finite(parameters: list[Tensor]) -> bool:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return bool(total_norm(gradients).isfinite())

@@ -45,10 +45,11 @@ class NoiseMonitor(Callback):
         per_layer: also log each layer's figures, as `snr/<layer>` and so on.
         smoothing: estimate `noise_scale` by moving averages that keep this part of their old
             value. Left out, a Kalman filter estimates it.
-        weights: a batch → each example's weight in the loss, such as its count of real tokens.
-            Those of cross-entropy (`ignore_index`, class weights) are found without it.
+        weights: a batch → each example's weight in the loss, to weight the variance alike.
         batch_axis: the batch's example axis. Left out, it is found by test.
     """
+
+    _controller: Controller | None = None
 
     def __init__(
         self,
@@ -61,14 +62,15 @@ class NoiseMonitor(Callback):
         weights: Callable[[Any], Tensor] | None = None,
         batch_axis: int | None = None,
     ) -> None:
-        controller = self._controller(micro_batch, smoothing)
+        controller = self._controller or FixedController(smoothing=smoothing)
         self.meter = NoiseMeter(micro_batch, engine, per_layer, controller.halves_small_batches)
         self.decider = Decider(controller, every)
         self.reading: Reading | None = None
         self.weights, self.batch_axis = weights, batch_axis
+        self._scaler: torch.amp.GradScaler | None = None
         self._scale: Scale = 1.0
         self._pass = ExitStack()
-        self._see_loss: Callable[..., None] = do_nothing
+        self._begin_backward: Callable[..., None] = do_nothing
         self._unlogged: dict[str, float] = {}
 
     @property
@@ -84,6 +86,7 @@ class NoiseMonitor(Callback):
         if stage != "fit":
             return
         name, strategy = type(self).__name__, trainer.strategy
+        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         if not pl_module.automatic_optimization:
             raise InputError(
                 f"{name} needs automatic optimization; with manual optimization, call "
@@ -117,7 +120,7 @@ class NoiseMonitor(Callback):
         # A lazy layer takes its shape, and its random weights, from the first real step.
         if not self.decider.measuring or any(map(torch.nn.parameter.is_lazy, optimized)):
             return
-        self._scale = loss_scale(scaler_of(trainer), pl_module.device)
+        self._scale = loss_scale(self._scaler, pl_module.device)
         watching = self.meter.watch(
             pl_module,
             batch,
@@ -128,12 +131,10 @@ class NoiseMonitor(Callback):
             batch_axis=self.batch_axis,
             scale=self._scale,
         )
-        self._see_loss = self._pass.enter_context(watching)
+        self._begin_backward = self._pass.enter_context(watching)
 
-    def on_before_backward(
-        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
-    ) -> None:
-        self._see_loss(loss, 1 / trainer.accumulate_grad_batches)
+    def on_before_backward(self, trainer: Trainer, *_: Any) -> None:
+        self._begin_backward(1 / trainer.accumulate_grad_batches)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_pass()
@@ -149,9 +150,7 @@ class NoiseMonitor(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_pass()
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, _: Trainer, module: LightningModule, exception: BaseException) -> None:
         self._pass.__exit__(type(exception), exception, exception.__traceback__)
         self._end_pass()
         self.meter.discard()
@@ -165,9 +164,6 @@ class NoiseMonitor(Callback):
         self.decider.load_state_dict(state["decider"])
         self.meter.load_state_dict(state["meter"])
 
-    def _controller(self, micro_batch: int, smoothing: float | None) -> Controller:
-        return FixedController(micro_batch=micro_batch, smoothing=smoothing)
-
     def _job(self, trainer: Trainer) -> Job:
         optimizer = trainer.optimizers[0]
         rate = float(optimizer.param_groups[0].get("lr") or 0)
@@ -177,7 +173,7 @@ class NoiseMonitor(Callback):
         return trainer.accumulate_grad_batches * trainer.world_size
 
     def _end_pass(self) -> None:
-        self._see_loss = do_nothing
+        self._begin_backward = do_nothing
         self._pass.close()
 
     def _on_window_backpropagated(self, trainer: Trainer) -> None:
@@ -218,10 +214,6 @@ class NoiseMonitor(Callback):
         loss = output["loss"] if isinstance(output, Mapping) else output
         if loss is not None:
             yield loss * self._scale
-
-
-def scaler_of(trainer: Trainer) -> torch.amp.GradScaler | None:
-    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def _window_is_over(trainer: Trainer) -> bool:

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.first_order.table_steps import (
-    Examples,
-    prefetch_dense,
-    prefetch_sparse,
-    turn_into_corrections,
-)
-from noisebatch.linear.kernels.compiling import (
+from noisebatch.linear.compiling import (
     Floats,
     Integers,
     called,
     inlined,
     kernel,
     summing_kernel,
+)
+from noisebatch.linear.first_order.table_steps import (
+    Examples,
+    into_corrections,
+    prefetch_dense,
+    prefetch_sparse,
 )
 from noisebatch.linear.kernels.sparse_products import Csr
 from noisebatch.linear.objective.penalty import NO_PENALTY, Penalty, prox
@@ -89,7 +89,7 @@ def dense_steps(
             for j in range(features):
                 margin += rows[i, j] * _mix(z[k, j], y[k, j], snapshot[k, j], plan.tau)
             own[k] = margin
-        turn_into_corrections(examples, i, own, outputs, False)
+        into_corrections(examples, i, own, outputs, False)
         for k in range(outputs):
             push = examples.boosts[i] * own[k]
             for j in range(features):
@@ -193,7 +193,7 @@ def sparse_steps(
                 _catch_up(state, j, k, t - done[j], steps[j], plan)
                 own[k] += values[p] * _mix(z[j, k], y[j, k], snapshot[j, k], plan.tau)
             done[j] = t + 1
-        turn_into_corrections(examples, i, own, outputs, False)
+        into_corrections(examples, i, own, outputs, False)
         for p in range(starts[i], starts[i + 1]):
             j = columns[p]
             for k in range(outputs):

@@ -10,12 +10,8 @@ import math
 
 import numpy as np
 
-from noisebatch.linear.first_order.table_steps import (
-    Examples,
-    prefetch_sparse,
-    turn_into_corrections,
-)
-from noisebatch.linear.kernels.compiling import Floats, Integers, called, inlined, kernel
+from noisebatch.linear.compiling import Floats, Integers, called, inlined, kernel
+from noisebatch.linear.first_order.table_steps import Examples, into_corrections, prefetch_sparse
 from noisebatch.linear.kernels.instructions import LANES, any_positive, load, store
 from noisebatch.linear.kernels.sparse_products import AHEAD, Csr, prefetch_row
 from noisebatch.linear.objective.penalty import Penalty, prox, threshold
@@ -133,7 +129,7 @@ def _steps(
                 at = np.intp(columns[p]) * size + HEADER + k
                 margin = margin + values[p] * load(records, at, classes)
             store(own, k, margin)
-        turn_into_corrections(examples, i, own, outputs, renew)
+        into_corrections(examples, i, own, outputs, renew)
         boost, fraction = examples.boosts[i], renew * examples.fractions[i]
         for p in range(starts[i], starts[i + 1]):
             j, value = columns[p], values[p]

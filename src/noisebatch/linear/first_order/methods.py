@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.first_order import katyusha_steps, lazy_steps, table_steps
 from noisebatch.linear.first_order.table_steps import Examples
-from noisebatch.linear.kernels.compiling import Floats, Integers
 from noisebatch.linear.objective.penalty import descend
 from noisebatch.linear.objective.problem import Point, Problem
 from noisebatch.linear.objective.rows import SparseRows

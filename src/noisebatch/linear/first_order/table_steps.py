@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.kernels.compiling import Floats, Integers, inlined, summing_kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, summing_kernel
 from noisebatch.linear.kernels.instructions import prefetch
 from noisebatch.linear.kernels.sparse_products import Csr
 from noisebatch.linear.objective.losses import turn_into_slopes
@@ -30,7 +30,7 @@ class Examples(NamedTuple):
 
 
 @inlined
-def turn_into_corrections(
+def into_corrections(
     examples: Examples, i: int, margins: Floats, outputs: int, renew: bool
 ) -> None:
     """Replace example i's margins by its slopes less the table's."""
@@ -91,7 +91,7 @@ def dense_steps(
             for j in range(features):
                 margin += rows[i, j] * x[k, j]
             own[k] = margin
-        turn_into_corrections(examples, i, own, outputs, renew)
+        into_corrections(examples, i, own, outputs, renew)
         for k in range(outputs):
             push, renewal = examples.boosts[i] * own[k], renew * examples.fractions[i] * own[k]
             for j in range(features):

@@ -12,8 +12,8 @@ from itertools import count
 import numpy as np
 from numpy.random import Generator
 
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.first_order.methods import FullGradient, Katyusha, TableMethod
-from noisebatch.linear.kernels.compiling import Floats
 from noisebatch.linear.numerics.conjugate_gradients import blend
 from noisebatch.linear.numerics.sampling import shuffled_epoch
 from noisebatch.linear.objective.penalty import inner

@@ -1,1 +1,1 @@
-"""How kernels are compiled, and the products with the data matrix."""
+"""Products with the data matrix, and the machine instructions that they use."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.kernels.compiling import Floats, inlined, summing_kernel
+from noisebatch.linear.compiling import Floats, inlined, summing_kernel
 from noisebatch.linear.kernels.sparse_products import raised
 
 

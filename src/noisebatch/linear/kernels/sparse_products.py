@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.kernels.compiling import Floats, Integers, inlined, kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
 from noisebatch.linear.kernels.instructions import LANES, load, prefetch, store
 
 AHEAD = 12  # entries between asking for a row of weights and using it

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, Integers
+from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.numerics.sampling import thinned
 from noisebatch.linear.objective.problem import Point, Problem
 

@@ -7,7 +7,7 @@ turns with a Newton step among the non-zero weights, on which the model is smoot
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, Integers
+from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.newton.hessians import partial_hessian, partial_hessian_cost
 from noisebatch.linear.newton.quadratic_models import ColumnModel, MatrixModel, Model
 from noisebatch.linear.numerics.factoring import MAX_SIZE, factoring_cost

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.newton.l1_step import SparseStep
 from noisebatch.linear.newton.smooth_step import SmoothStep
 from noisebatch.linear.objective.losses import SQUARES

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, Integers, inlined, kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
 from noisebatch.linear.kernels.sparse_products import Csr
 from noisebatch.linear.numerics.conjugate_gradients import conjugate_gradients
 from noisebatch.linear.numerics.factoring import Factor

@@ -7,7 +7,7 @@ as much as a build. So an easy problem never pays for them, and a hard one waste
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, kernel
+from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.numerics.conjugate_gradients import Operator, blend, conjugate_gradients
 from noisebatch.linear.numerics.factoring import MAX_SIZE, Factor, factoring_cost
 from noisebatch.linear.numerics.sampling import thinned

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, kernel
+from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.objective.penalty import inner
 
 Operator = Callable[[Floats], Floats]

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.compiling import Floats
 
 MAX_SIZE = 4000
 # Relative to each diagonal entry, so that a feature's scale does not matter.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, Integers, kernel
+from noisebatch.linear.compiling import Floats, Integers, kernel
 
 
 def evenly_spaced(probabilities: Floats, draws: int, offset: float) -> Integers:

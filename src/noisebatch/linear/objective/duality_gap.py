@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point, Problem
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, inlined, kernel
+from noisebatch.linear.compiling import Floats, inlined, kernel
 
 SQUARES, LOGISTIC, SOFTMAX = range(3)
 TINY = 1e-300

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats, inlined, kernel, summing_kernel
+from noisebatch.linear.compiling import Floats, inlined, kernel, summing_kernel
 
 
 class Penalty(NamedTuple):

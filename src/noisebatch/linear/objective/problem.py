@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from noisebatch.linear.kernels.compiling import Floats
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty, inner
 from noisebatch.linear.objective.rows import Rows

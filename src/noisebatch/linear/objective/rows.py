@@ -10,14 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, reduce
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from scipy import sparse
 
+from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.kernels import dense_products, sparse_products
-from noisebatch.linear.kernels.compiling import Floats, Integers
 from noisebatch.linear.kernels.sparse_products import Csr
 
 Result = TypeVar("Result")
@@ -101,8 +101,7 @@ class DenseRows(Rows):
         if power is not None or self.matrix.dtype != np.float64:
             return super().times(weights, power)
         # With a few outputs, BLAS is faster this way round.
-        margins: Floats = np.add((weights[:-1].T @ self.matrix.T).T, weights[-1], order="C")
-        return margins
+        return cast(Floats, np.add((weights[:-1].T @ self.matrix.T).T, weights[-1], order="C"))
 
     def transposed(self, slopes: Floats, power: int | None = None) -> Floats:
         if power is not None or self.matrix.dtype != np.float64:

@@ -1,1 +1,1 @@
-"""Which rows of a batch, a layer or a loss belong to which example."""
+"""Which rows of a batch or a layer belong to which example."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from noisebatch.noise.engines.taps import SecondOrderError, Tap, TapKey, tapped, uncompiled
 from noisebatch.noise.layout.axes import BatchLayout, RowLayout
-from noisebatch.noise.layout.loss_weights import WeightedMean
+from noisebatch.noise.loss_weights import LossWeight
 from noisebatch.noise.rules.normalization import freeze_batch_statistics
 from noisebatch.tensors.nested import tensors_in
 from noisebatch.tensors.norms import widen
@@ -22,7 +22,7 @@ from noisebatch.tensors.sandbox import Losses, backward, sandbox
 LOSS = "<loss>"
 TOLERANCE = 1e-4
 HALF_PRECISION_TOLERANCE = 5e-2
-MOST_PASSES_BETWEEN_PLANS = 100
+LONGEST_WAIT = 100  # passes between two experiments
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Trace:
 
     inputs: Tensor
     grads: Tensor
-    grad_tolerance: float = TOLERANCE
+    grad_tolerance: float
 
 
 def _fingerprint(tensor: Tensor, row_shape: torch.Size) -> Tensor:
@@ -79,13 +79,14 @@ class _Recorder:
 
 def _record(model: nn.Module, losses: Losses, batch: Any) -> _Recorder:
     recorder = _Recorder()
-    with sandbox(model), tapped(model, recorder):
+    with sandbox(model), tapped(model, recorder), LossWeight() as entropies:
         freeze_batch_statistics(model)
         for loss in losses(batch):
-            if mean := WeightedMean.inside(loss):
-                rows = mean.row_fingerprints().cpu().double()
-                recorder.traces[LOSS, rows.ndim].append(_Trace(rows, torch.zeros_like(rows)))
             backward(loss)
+    for scores, targets in entropies.rows:
+        by_row = scores.detach().movedim(min(1, scores.ndim - 1), -1).nan_to_num(neginf=0)
+        rows = _fingerprint(by_row, targets.shape) + targets.clamp(min=-1).cpu()
+        recorder.traces[LOSS, rows.ndim].append(_Trace(rows, torch.zeros_like(rows), TOLERANCE))
     return recorder
 
 
@@ -216,8 +217,6 @@ class Planner:
             return Plan(layouts[0], {})
         self.plan, self._form = make_plan(model, losses, batch, layouts), form
         # A layer that never shows its axis is tried ever less often.
-        self._replan_at = (
-            min(2 * self._passes, self._passes + MOST_PASSES_BETWEEN_PLANS) if replan else 0
-        )
+        self._replan_at = self._passes + min(self._passes, LONGEST_WAIT) if replan else 0
         self._stale = False
         return self.plan

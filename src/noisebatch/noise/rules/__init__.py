@@ -1,15 +1,7 @@
 """One rule for each layer type: its inputs and output gradients in, its shares out."""
 
-from noisebatch.noise.rules import convolution, embedding, linear, normalization
-from noisebatch.noise.rules.base import LayerCall, Rule, register, rule_for
-
-__all__ = [
-    "LayerCall",
-    "Rule",
-    "convolution",
-    "embedding",
-    "linear",
-    "normalization",
-    "register",
-    "rule_for",
-]
+from noisebatch.noise.rules import convolution, embedding, linear, normalization  # noqa: F401
+from noisebatch.noise.rules.base import LayerCall as LayerCall
+from noisebatch.noise.rules.base import Rule as Rule
+from noisebatch.noise.rules.base import register as register
+from noisebatch.noise.rules.base import rule_for as rule_for

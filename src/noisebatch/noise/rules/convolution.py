@@ -25,10 +25,10 @@ class ConvolutionRule(Rule):
         return output.ndim - len(layer.kernel_size) - 1
 
     def weight(self, call: LayerCall) -> Shares:
-        layer, micro_batches, grads = call.layer, call.micro_batches, call.output_grads
+        layer, split, grads = call.layer, call.micro_batches, call.output_grads
         inputs, padding = _padded(layer, call.inputs.to(grads.dtype))
         weight = layer.weight.detach().to(grads.dtype)
-        rows = micro_batches.size * grads.shape[1]
+        rows = split.size * grads.shape[1]
 
         def weight_grad(inputs: Tensor, grads: Tensor, weight: Tensor, copies: int) -> Tensor:
             result: Tensor = torch.ops.aten.convolution_backward.default(
@@ -48,7 +48,7 @@ class ConvolutionRule(Rule):
         def as_groups(block: slice) -> Tensor:
             """One grouped convolution, with each micro-batch as a group of channels."""
             copies = block.stop - block.start
-            wide = [_side_by_side(micro_batches.stack(tensor)[block]) for tensor in (inputs, grads)]
+            wide = [_side_by_side(split.stack(tensor)[block]) for tensor in (inputs, grads)]
             shape = (copies * len(weight), *weight.shape[1:])
             like = weight.new_empty_strided(shape, (weight[0].numel(), *weight.stride()[1:]))
             return weight_grad(wide[0], wide[1], like, copies).view(copies, *weight.shape)
@@ -58,7 +58,7 @@ class ConvolutionRule(Rule):
             strided = [slice(None)] * 3 + [slice(None, None, step) for step in layer.stride]
             kept = inputs[tuple(strided)]
             left, right = (
-                micro_batches.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
+                split.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
             )
             return torch.bmm(left.mT, right).view(-1, *weight.shape)
 
@@ -70,13 +70,13 @@ class ConvolutionRule(Rule):
         else:
             block = as_groups
         if not call.feeds_batch_norm:
-            return formed(block, len(micro_batches), weight.numel())
+            return formed(block, len(split), weight.numel())
         sums, means = call.grad_sums, _input_means(call)
         # BatchNorm removes the inputs' mean. The sums add up to zero, so the total is unchanged.
         sums = (sums - sums.mean(0)).view(*sums.shape, *[1] * (weight.ndim - 1))
         return formed(
             lambda i: widen(block(i)).addcmul_(sums[i], means, value=-1),
-            len(micro_batches),
+            len(split),
             weight.numel(),
         )
 

@@ -19,6 +19,7 @@ from noisebatch.formats.migrations import FORMAT, current_checkpoint
 from noisebatch.tensors.random_streams import random_state, set_random_state
 from noisebatch.training.callbacks.recorder import Recorder
 
+_DAMAGE = (OSError, RuntimeError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile)
 BLOW_UP = 1000  # a loss this many times the first is on its way to NaN, and not worth keeping
 
 
@@ -37,14 +38,7 @@ def load_tensors(path: Path) -> dict[str, Any]:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        OSError,
-        RuntimeError,
-        EOFError,
-        ValueError,
-        pickle.PickleError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{path} is missing or damaged ({type(error).__name__})") from error
     return content
 

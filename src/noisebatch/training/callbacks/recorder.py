@@ -57,9 +57,7 @@ class Recorder(Callback):
         trainer.should_stop = self.finished
         self._clock = time.perf_counter()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         learner, now = self.learner, time.perf_counter()
         learner.spend(seconds=learner.data.ranks.gather(now - self._clock)[0][0])
         spent, self._clock = learner.spent, now
@@ -68,9 +66,7 @@ class Recorder(Callback):
         self.sizes[int(self.row["batch_size"])] += 1
         if self.first_loss is None:
             self.first_loss = self.row["loss"]
-        due = math.floor(
-            learner.budget.progress(spent) * self.settings["evaluation"]["times"] + 1e-9
-        )
+        due = int(learner.budget.progress(spent) * self.settings["evaluation"]["times"] + 1e-9)
         if due > self._validations or self.finished:
             self._validations = due
             self.held_out = learner.validate()

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from noisebatch.errors import InputError
 from noisebatch.theory.step_sizes import convex_sgd_rate, strongly_convex_sgd_rate
 from noisebatch.training.rates.convex import ConvexProblem
 
 
-@dataclass(frozen=True)
-class ScheduleInput:
+class ScheduleInput(NamedTuple):
     """One step of a run.
 
     Attributes:

@@ -1,7 +1,7 @@
 """How kernels are compiled.
 
 Numba's disk cache watches only the file that a kernel is in. After editing a function that kernels
-in other files call, delete this folder's `__pycache__`.
+in other files call, delete every `__pycache__` under this folder.
 """
 
 from collections.abc import Callable
