@@ -66,14 +66,14 @@ class Learner(LightningModule):
         optimizer.set_rate(rate)
 
         # Split: the optimizer takes its gradient, while the meter watches each micro-batch.
-        watchers = Watchers(meter=noise.split(), task=self.task)
+        watchers = Watchers(meter=noise.split(objective, draw.batch), task=self.task)
         source = StepSource(objective, self.data, draw, watchers, optimizer, progress)
         loss = optimizer.fill_gradient(source).item()
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss} at step {self.spent.steps + 1}")
 
         # Measure: σ² and SNR, before clipping changes the gradient.
-        reading = noise.measure(objective, draw.batch)
+        reading = noise.measure(objective.scale)
 
         # Step.
         self._update_weights()

@@ -10,6 +10,7 @@ from noisebatch.data.batch import Batch
 from noisebatch.data.module import ResizableData
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
+from noisebatch.tensors.device import Scale
 from noisebatch.training.curvature_probe import probe_curvature
 from noisebatch.training.objective import Objective
 
@@ -27,16 +28,16 @@ class BatchResizer(Callback):
     def on_train_start(self, *_: Any) -> None:
         self.data.resize(self.decider.batch_size)
 
-    def split(self) -> NoiseMeter | None:
+    def split(self, objective: Objective, batch: Batch) -> NoiseMeter | None:
         """The meter that splits this step's passes into micro-batches, if it is to be measured."""
+        due = self.decider.probing  # before an optimizer can move the weights
+        self._probe = probe_curvature(objective, batch, self.data.population) if due else None
         return self.meter if self.decider.measuring else None
 
-    def measure(self, objective: Objective, batch: Batch) -> Reading | None:
+    def measure(self, scale: Scale) -> Reading | None:
         """How far the micro-batches' gradients lay apart. None if the step was not split."""
-        reading = self.meter.read(objective.scale, self.data.population, self.data.ranks)
-        if reading is None or not self.decider.probing:
-            return reading
-        return replace(reading, curvature=probe_curvature(objective, batch, self.data.population))
+        reading = self.meter.read(scale, self.data.population, self.data.ranks)
+        return reading and replace(reading, curvature=self._probe)
 
     def resize(self, reading: Reading | None) -> dict[str, float]:
         """Let the decider choose the next batch. Returns the noise figures to log."""
