@@ -89,3 +89,26 @@ def test_sizes_are_multiples_of_a_loaders_batch(kind):
 def test_a_bad_argument_is_named(options, named):
     with pytest.raises(InputError, match=named):
         control.VarianceController(**options)
+
+
+def test_an_own_controller_may_be_a_plain_class_and_pass_on_any_estimate():
+    class Own(control.BoundedController):
+        def __init__(self, share):
+            super().__init__()
+            self.share = share
+
+        def update(self, state, seen):
+            return {"size": self.share * seen.noise_scale}
+
+    decider = Decider(Own(0.5).having(smoothing=0.0).in_multiples_of(32))
+    sizes = []
+    for each in (None, reading(200, 1.0), reading(200, -1.0)):
+        decider.update(each)
+        sizes.append(decider.batch_size)
+    assert sizes == [32, 96, 512], "NaN is passed over, and infinity is the upper bound"
+
+
+@pytest.mark.parametrize("wrong", [control.KalmanController, "kalman"])
+def test_what_is_no_controller_is_named(wrong):
+    with pytest.raises(InputError, match="controller must be one like"):
+        Decider(wrong)

@@ -118,3 +118,7 @@ def test_a_solved_run_is_reported_and_not_taken_for_a_training_run(train, tmp_pa
     assert "coefficients.npz" in train(f"resume={solved}", fails=True).stderr
     with pytest.raises(ValueError, match=r"coefficients\.npz"):
         noisebatch.load_model(solved)
+
+
+def test_one_pass_was_another_name_for_auto():
+    assert current_settings({"noise": {"engine": "one_pass"}}, "")["noise"] == {"engine": "auto"}

@@ -241,7 +241,7 @@ def test_advice_when_the_batch_sits_at_a_bound(train, settings, advice):
         ("controller.C=nan", "controller.C"),
         ("controller.C=abc", "controller.C"),
         ("controller.min_batch=600", "controller.max_batch"),
-        ("controller=fixed controller.C=3", "controller.C is not a setting"),
+        ("controller=fixed controller.C=3", "controller.C is not a setting of controller=fixed"),
         ("controller=pid controller.ki=0", "controller.ki"),
         ("optimizer._target_=torch.optim.Adam", "optimizer._target_"),
         (f"{PLANE} model._target_=own.Scaled noise.engine=one_pass", "cannot measure scale"),

@@ -1,9 +1,10 @@
 """Checks that Hydra's types leave out: unknown keys, ranges, paths."""
 
 import difflib
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
@@ -74,7 +75,7 @@ def check_node(node: DictConfig, prefix: str) -> None:
     takes_arguments = issubclass(kind, TakesArguments) and node._target_ is not None
     for key in map(str, node):
         if key not in known and not takes_arguments:
-            raise InputError(unknown_key(f"{prefix}{key}", [prefix + name for name in known]))
+            raise InputError(unknown_key(prefix, key, known, node.get("name", None)))
     for key, field in known.items():
         value = node[key]
         if isinstance(value, DictConfig):
@@ -84,10 +85,11 @@ def check_node(node: DictConfig, prefix: str) -> None:
                 requirement.check(**{prefix + key: item})
 
 
-def unknown_key(key: str, known: list[str]) -> str:
+def unknown_key(prefix: str, key: str, known: Iterable[Any], option: str | None) -> str:
     """A message that names the key, and the one that was probably meant."""
-    by_case = {name.lower(): name for name in known if not name.endswith(("._target_", ".name"))}
-    close = difflib.get_close_matches(key.lower(), by_case, n=1, cutoff=0.85)
+    by_case = {name.lower(): prefix + name for name in known if name not in ("_target_", "name")}
+    close = difflib.get_close_matches(key.lower(), by_case, n=1, cutoff=0.75)
     if close:
-        return f"{key} is not a setting; did you mean {by_case[close[0]]}?"
-    return f"{key} is not a setting; there are {', '.join(by_case.values())}"
+        return f"{prefix}{key} is not a setting; did you mean {by_case[close[0]]}?"
+    owner = f" of {prefix[:-1]}={option}" if option else ""
+    return f"{prefix}{key} is not a setting{owner}; there are {', '.join(by_case.values())}"

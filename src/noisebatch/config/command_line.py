@@ -94,7 +94,7 @@ def _describe(error: BaseException) -> str:
         prefix = key.removesuffix(str(cause.key))
         if isinstance(cause.object_type, type) and issubclass(cause.object_type, TakesArguments):
             return f"{key} is not a setting; write +{key}=... to pass it to {prefix}_target_"
-        return unknown_key(key, [f"{prefix}{name}" for name in cause.parent_node])
+        return unknown_key(prefix, cause.key, cause.parent_node, cause.parent_node.get("name"))
     if isinstance(cause, OmegaConfBaseException):
         return f"{cause.full_key}: {str(cause).splitlines()[0]}"
     if override := getattr(error, "override", None):

@@ -1,13 +1,14 @@
 """What every controller has: settings, and a pure update of its state."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 from noisebatch.control.coupling import COUPLINGS
 from noisebatch.control.estimators import Estimate, KalmanFilter, MovingAverages
-from noisebatch.errors import FRACTION, POSITIVE, InputError, one_of, whole_from
+from noisebatch.errors import FRACTION, POSITIVE, InputError, Requirement, one_of, whole_from
 from noisebatch.noise.reading import Reading
 
 # Named numbers, which go into checkpoints as they are. "size" is the batch size before rounding.
@@ -112,15 +113,23 @@ class Controller(ABC):
         smallest, largest = self.bounds
         return min(max(size, smallest), largest)
 
+    def having(self, **settings: Any) -> Self:
+        """A copy with other settings. A subclass need not be a dataclass."""
+        vars(twin := copy.copy(self)).update(settings)
+        twin.__post_init__()
+        return twin
+
     def up_to(self, largest: int) -> Self:
         """The same controller with no size above `largest`."""
         sizes = [name for name in ("batch_size", "min_batch", "max_batch") if hasattr(self, name)]
-        cut: Any = {name: min(getattr(self, name), largest) for name in sizes}
-        return replace(self, **cut)
+        return self.having(**{name: min(getattr(self, name), largest) for name in sizes})
 
     def in_multiples_of(self, batch: int) -> Self:
         """The same controller for a job whose steps are made of whole batches of this size."""
-        return replace(self, batch_size=batch * max(round(self.batch_size / batch), 1))
+        return self.having(batch_size=batch * max(round(self.batch_size / batch), 1))
+
+
+A_CONTROLLER = Requirement("one like KalmanController()", lambda c: isinstance(c, Controller))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,15 +147,15 @@ class BoundedController(Controller):
     def __post_init__(self) -> None:
         super().__post_init__()
         whole_from(1).check(min_batch=self.min_batch, max_batch=self.max_batch)
+        whole_from(1).check(unit=1 if self.unit is None else self.unit)
         if self.max_batch < self.min_batch:
             raise InputError(f"max_batch ({self.max_batch}) is below min_batch ({self.min_batch})")
 
     def size(self, state: State) -> int:
         """A size that the user named, or else whole units."""
-        size, unit = round(state["size"]), self.unit or self.micro_batch
-        named = state["size"] == self.batch_size or size in self.bounds
-        if size >= unit and not named:
-            size = unit * round(state["size"] / unit)
+        exact, unit = self.clamp(state["size"]), self.unit or self.micro_batch
+        if (size := round(exact)) >= unit and exact != self.batch_size and size not in self.bounds:
+            size = unit * round(exact / unit)
         return int(self.clamp(max(size, 2)))  # one example would give no reading to grow on
 
     @property
@@ -166,7 +175,7 @@ class BoundedController(Controller):
             )
         high = self.max_batch // batch * batch
         low = min(math.ceil(self.min_batch / batch) * batch, high)
-        return replace(self, batch_size=low, min_batch=low, max_batch=high, unit=batch)
+        return self.having(batch_size=low, min_batch=low, max_batch=high, unit=batch)
 
 
 @dataclass(frozen=True, kw_only=True)

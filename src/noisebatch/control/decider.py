@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from noisebatch.control.base import Controller, Job, Observation
+from noisebatch.control.base import A_CONTROLLER, Controller, Job, Observation
 from noisebatch.control.coupling import rate_gain
 from noisebatch.control.estimators import Estimate, restored
 from noisebatch.control.recommendation import NoiseHistory, Recommendation, recommend
@@ -27,6 +27,7 @@ class Decider:
     """
 
     def __init__(self, controller: Controller, every: int | None = None) -> None:
+        A_CONTROLLER.check(controller=controller)
         self.every = controller.measure_every if every is None else every
         whole_from(1).check(every=self.every)
         self.controller, self.job, self.steps = controller, Job(), 0
@@ -85,7 +86,8 @@ class Decider:
         timed = self.controller.is_timing(self._state)
         seconds = slowest(self._clock - before) if timed else math.nan
         seen = Observation(reading, self.noise_scale, seconds, self.job.normalized)
-        self._state = self.controller.update(self._state, seen)
+        state = self.controller.update(self._state, seen)
+        self._state = self._state if math.isnan(state["size"]) else state
         self.steps += 1
         return figures
 

@@ -35,6 +35,8 @@ def current_settings(stored: Stored, source: object) -> Stored:
             option = node.pop("_target_").removesuffix(".load").removesuffix("Controller")
             option = option.rpartition(".")[2].lower()
             node["name"] = _OPTIONS.get(option, option)
+    if settings.get("noise", {}).get("engine") == "one_pass":  # it was another name for auto
+        settings["noise"]["engine"] = "auto"
     controller = settings.get("controller")
     if isinstance(controller, dict) and "_target_" not in controller:
         fixed = controller.get("name") == "fixed"

@@ -67,12 +67,11 @@ class Blockwise:
 
     @cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
-        total, norms = None, []
-        for which in self._slices:
-            block = widen(self.block(which))
-            total = _row_sum(block) if total is None else total.add_(_row_sum(block))
+        blocks = (widen(self.block(which)) for which in self._slices)
+        total, norms = _row_sum(block := next(blocks)), [row_norms(block)]
+        for block in blocks:
+            total += _row_sum(block)
             norms.append(row_norms(block))
-        assert total is not None
         return total, torch.cat(norms)
 
     def total(self) -> Tensor:

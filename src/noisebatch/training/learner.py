@@ -30,7 +30,7 @@ EVALUATION_BATCH = 256
 
 
 class Learner(LightningModule):
-    """Owns the loss and the update. Its callback, `noise`, measures and resizes.
+    """Owns the loss and the update. Its callback, the resizer, measures and resizes.
 
     Attributes:
         average: the mean of the iterates (Polyak), if that is what the run delivers.
@@ -41,7 +41,7 @@ class Learner(LightningModule):
         self,
         model: nn.Module,
         task: Task,
-        noise: BatchResizer,
+        resizer: BatchResizer,
         optimizer: GradientOptimizer,
         rate: Rate,
         *,
@@ -51,7 +51,7 @@ class Learner(LightningModule):
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.task, self.noise, self.data = model, task, noise, noise.data
+        self.model, self.task, self.resizer, self.data = model, task, resizer, resizer.data
         self.optimizer, self.rate, self.budget, self.clip = optimizer, rate, rate.budget, clip
         self.task_modules = nn.ModuleList(task.modules)  # so that they follow the device and type
         self.average = AveragedModel(model, use_buffers=True) if average else None
@@ -60,26 +60,26 @@ class Learner(LightningModule):
 
     def training_step(self, draw: Draw) -> dict[str, Any]:
         """One batch. Returns its figures, which Lightning hands to the callbacks that log them."""
-        noise, objective, optimizer = self.noise, self.objective, self.optimizer
+        resizer, objective, optimizer = self.resizer, self.objective, self.optimizer
         evaluations, progress = objective.grad_evals, self.budget.progress(self.spent)
-        rate = self.rate(self.spent, draw.wanted, noise.decider.gain(draw.wanted), draw.cut)
+        rate = self.rate(self.spent, draw.wanted, resizer.decider.gain(draw.wanted), draw.cut)
         optimizer.set_rate(rate)
 
         # Split: the optimizer takes its gradient, while the meter watches each micro-batch.
-        watchers = Watchers(meter=noise.split(objective, draw.batch), task=self.task)
+        watchers = Watchers(meter=resizer.split(objective, draw.batch), task=self.task)
         source = StepSource(objective, self.data, draw, watchers, optimizer, progress)
         loss = optimizer.fill_gradient(source).item()
         if not math.isfinite(loss):
             raise Diverged(f"the loss is {loss} at step {self.spent.steps + 1}")
 
         # Measure: σ² and SNR, before clipping changes the gradient.
-        reading = noise.measure(objective.scale)
+        reading = resizer.measure(objective.scale)
 
         # Step.
         self._update_weights()
 
         # Resize: the reading sets the very next batch.
-        figures = noise.resize(reading)
+        figures = resizer.resize(reading)
 
         evaluations = int(sum(self.data.ranks.gather(objective.grad_evals - evaluations)[0]))
         self.spend(steps=1, samples=draw.size, grad_evals=evaluations)
@@ -108,7 +108,7 @@ class Learner(LightningModule):
         """Rehearse a step, now that the model has its device and its precision."""
         precision = self.trainer.precision_plugin
         with precision.forward_context():
-            plan = rehearse(self.model, self.task, self.noise, self.chunk_size, self._saved_chunk)
+            plan = rehearse(self.model, self.task, self.resizer, self.chunk_size, self._saved_chunk)
         scaler = getattr(precision, "scaler", None)
         self.objective = Objective(self.model, self.task.loss, self.data.ranks, plan, scaler)
 

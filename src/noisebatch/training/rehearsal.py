@@ -25,11 +25,11 @@ MEMORY_FRACTION = 0.25  # the backward pass needs room of its own beside the act
 
 
 def rehearse(
-    model: nn.Module, task: Task, noise: BatchResizer, asked: int | None, saved: int | None
+    model: nn.Module, task: Task, resizer: BatchResizer, asked: int | None, saved: int | None
 ) -> ChunkPlan:
     """`asked` is the user's chunk size, and `saved` is what a resumed run had come down to."""
-    data, meter, objective = noise.data, noise.meter, Objective(model, task.loss)
-    weights, largest_batch = objective.parameters, noise.decider.controller.bounds[1]
+    data, meter, objective = resizer.data, resizer.meter, Objective(model, task.loss)
+    weights, largest_batch = objective.parameters, resizer.decider.controller.bounds[1]
     with (
         as_input_error("the model, the loss and the metric do not fit the data"),
         warnings.catch_warnings(),

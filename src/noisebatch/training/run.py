@@ -76,7 +76,7 @@ class Run(Callback):
         device = self.settings["device"]
         # In this order: the folder is made before it is written to, and a checkpoint comes after
         # its step's row.
-        callbacks = [self, self.learner.noise, self.recorder, self.checkpointer]
+        callbacks = [self, self.learner.resizer, self.recorder, self.checkpointer]
         if self.settings["progress_bar"] and self.ranks.leads:
             callbacks.insert(-1, ProgressBar(self.recorder))
         return Trainer(

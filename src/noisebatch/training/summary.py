@@ -23,7 +23,7 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
     held_out = [f"{split}_{name}" for split in ("val", "test") for name in ("loss", metric)]
     if recorder.learner.is_linear:
         held_out.append("train_objective")
-    decider = recorder.learner.noise.decider
+    decider = recorder.learner.resizer.decider
     figures = {name: recorder.held_out.get(name, math.nan) for name in held_out} | {
         "mean_batch_size": spent.samples / spent.steps if spent.steps else math.nan,
         "noise_scale": decider.noise_scale,
@@ -80,7 +80,7 @@ def closing_lines(recorder: Recorder) -> list[str]:
             score = recorder.held_out[f"{split}_{metric}"]
             shown = f"{score:.2%}" if metric == "accuracy" else f"{score:.4g}"
             lines.append(f"{label + ':':<13}{metric} {shown}, loss {loss:.4g}")
-    decider = recorder.learner.noise.decider
+    decider = recorder.learner.resizer.decider
     lines.append(f"Noise scale: {_describe_noise(decider.noise_scale, decider.history.median)}")
     if (advised := decider.recommendation) is not None:
         lines.append(f"Recommended: {advised}")
@@ -106,7 +106,7 @@ def _describe_noise(last: float, median: float) -> str:
 
 
 def _advice(recorder: Recorder) -> str | None:
-    controller, sizes = recorder.learner.noise.decider.controller, recorder.sizes
+    controller, sizes = recorder.learner.resizer.decider.controller, recorder.sizes
     if (
         not isinstance(controller, BoundedController)
         or controller.min_batch == controller.max_batch

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from noisebatch.control import AutoController, Controller, Job, VarianceController
+from noisebatch.control.base import A_CONTROLLER
 from noisebatch.errors import InputError
 from noisebatch.integrations.lightning.monitor import NoiseMonitor, do_nothing, loader_batch_size
 from noisebatch.integrations.step_gain import StepGain
@@ -55,14 +55,16 @@ class AdaptiveBatch(NoiseMonitor):
         sized = {"micro_batch": options.pop("micro_batch")} if "micro_batch" in options else {}
         self._grows_by_default = controller is None and max_batch is None
         if controller is None:
-            bounds: Any = {"min_batch": 1, "max_batch": max_batch or 1, **given}
+            largest = 1 if max_batch is None else int(max_batch)
+            bounds: Any = {"min_batch": 1, "max_batch": largest, **given}
             auto = partial(AutoController, goal="steps")
             controller = auto(**bounds) if C is None else VarianceController(C=C, **bounds)
         elif given or C is not None or max_batch is not None:
             raise InputError("give C, coupling, max_batch and smoothing to the controller itself")
+        A_CONTROLLER.check(controller=controller)
         if controller.probe_every:
             raise InputError("only noisebatch.train can run the passes that probe the curvature")
-        self._controller: Controller = replace(controller, **sized)
+        self._controller: Controller = controller.having(**sized)
         super().__init__(self._controller.micro_batch, **options)
         self._step_gain = StepGain()
         self._skipped_hooks = ExitStack()
@@ -120,7 +122,7 @@ class AdaptiveBatch(NoiseMonitor):
 
     def _begin(self, start: int) -> None:
         bounds: Any = {"max_batch": DEFAULT_GROWTH * start} if self._grows_by_default else {}
-        controller = replace(self._controller, **bounds).in_multiples_of(start)
+        controller = self._controller.having(**bounds).in_multiples_of(start)
         self.decider.rebound(controller, restart=start != self._start)
         self._start = start
 

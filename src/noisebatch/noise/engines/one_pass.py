@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from noisebatch.noise.engines.taps import Tap, tapped
 from noisebatch.noise.layout.axes import RowLayout
 from noisebatch.noise.layout.discovery import Plan
-from noisebatch.noise.rules import LayerCall
+from noisebatch.noise.rules.base import LayerCall
 from noisebatch.noise.shares import Shares, Stacked, norms_of_sum
 from noisebatch.tensors.norms import squared_norm
 from noisebatch.tensors.partition import Partition

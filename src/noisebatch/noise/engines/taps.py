@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from noisebatch.errors import InputError
-from noisebatch.noise.rules import Rule, rule_for
+from noisebatch.noise.rules.base import Rule, rule_for
 from noisebatch.noise.rules.normalization import uses_batch_statistics
 from noisebatch.tensors.private import compiler_is_loaded, own_parameters
 

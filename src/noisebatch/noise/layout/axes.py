@@ -19,11 +19,8 @@ class RowLayout:
 
     @staticmethod
     def candidates(row_shape: torch.Size, examples: int) -> list["RowLayout"]:
-        layouts = [
-            RowLayout(axis, part)
-            for part in ("whole", "outer", "inner")
-            for axis in range(len(row_shape))
-        ]
+        axes = range(len(row_shape))
+        layouts = [RowLayout(axis, part) for part in ("whole", "outer", "inner") for axis in axes]
         return [layout for layout in layouts if layout.fits(row_shape, examples)]
 
     def fits(self, shape: torch.Size, examples: int) -> bool:
@@ -60,12 +57,8 @@ class BatchLayout:
         )
         if not layouts:
             raise InputError("the batch holds no tensor, so it cannot be split into examples")
-        fewest_shared = min(layout.axes.count(None) for layout in layouts)
-        return [
-            layout
-            for layout in layouts
-            if layout.axes.count(None) == fewest_shared or 1 not in layout.axes
-        ]
+        fewest = min(layout.axes.count(None) for layout in layouts)
+        return [each for each in layouts if each.axes.count(None) == fewest or 1 not in each.axes]
 
     def count(self, batch: Any) -> int:
         pairs = zip(tensors_in(batch), self.axes, strict=True)
