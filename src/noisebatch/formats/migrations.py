@@ -71,6 +71,27 @@ def current_noise_state(stored: Stored) -> Stored:
         "layers": {name: dict(zip(_AVERAGES, pair, strict=True)) for name, pair in layers},
     }
     if tally := stored.get("tally"):  # its micro-batches counted for their losses' weights
-        tally = tally | {"totals": tally["totals"][[0, 1, 2, 0]]}
-    meter = {"calibration": stored["calibration"], "tally": tally}
+        # Each becomes a pass of its own: nothing within, and nothing unexplained.
+        squares = tally["squares"].repeat(3)
+        squares[: len(squares) // 3] = squares[len(squares) // 3 * 2 :] = 0
+        totals = tally["totals"][[0, 1, 1, 2, 0, 0]]
+        totals[5] = float("nan")
+        tally = {"squares": squares, "totals": totals}
+    meter = {
+        "calibration": _current_calibration(*stored["calibration"]["counters"]),
+        "tally": tally,
+    }
     return stored | {"decider": decider, "meter": meter}
+
+
+def _current_calibration(readings: int, _: int, true: float, measured: float) -> Stored:
+    """The ratio for BatchNorm, as the first of three comparisons."""
+    ratio = {"count": min(readings, 1), "own": measured, "near": true, "far": true, "ceiling": true}
+    comparisons = [ratio if true > 0 and measured > 0 else {}, {}, {}]
+    counters = [readings, 0, False]
+    return {
+        "counters": counters,
+        "latest": (0.0, [], 0),
+        "sketches": [],
+        "comparisons": comparisons,
+    }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,10 +14,10 @@ from noisebatch.errors import InputError
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
 from noisebatch.tensors.device import loss_scale
-from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.tensors.ranks import ALONE, Ranks, is_sharded
 from noisebatch.tensors.sandbox import backward, gradients_set_aside
 
-# What was learnt about each model: its example axes, and its BatchNorm calibration.
+# What was learnt about each model: where its examples lie, and its calibration.
 _METERS: WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], NoiseMeter]] = WeakKeyDictionary()
 
 
@@ -77,20 +76,25 @@ def measure_noise(
             loss = loss_of(local, batch)
         yield loss * scale
 
-    batch, watch = (inputs, targets), partial(meter.watch, batch_axis=batch_axis, scale=scale)
+    batch = inputs, targets
+    watch = partial(meter.watch, example_weights=weights, batch_axis=batch_axis, scale=scale)
     meter.discard()  # an earlier call may have been interrupted
     with gradients_set_aside(parameters, add_new=True):
-        with watch(local, batch, losses, alone=ranks.count == 1, example_weights=weights) as begin:
-            loss = loss_of(model, batch)
-            begin()
-            backward(loss if scaler is None else loss * scale)
+        with watch(local, batch, losses, among=parameters, alone=ranks.count == 1) as begin:
+            loss = loss_of(model, batch) if scaler is None else loss_of(model, batch) * scale
+            begin(loss)
+            backward(loss)
         reading = meter.read(scale, dataset_size, ranks)
     assert reading is not None
-    return replace(reading, loss=loss.item())
+    return reading
 
 
 def _data_parallel(model: nn.Module) -> tuple[list[DistributedDataParallel], Ranks]:
     """The DDP wrappers at any depth, and the ranks whose mean the next gradient will be."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return [], ALONE
+    if any(map(is_sharded, model.parameters())):
+        return [], Ranks.of(None)
     wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
     syncing = [wrapper for wrapper in wrappers if wrapper.require_backward_grad_sync]
     if not syncing:

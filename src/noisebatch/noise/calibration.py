@@ -1,108 +1,159 @@
-"""Corrects the variance of a model whose BatchNorm layers couple the examples.
+"""Holds the shares' variance against that of batches which are surely independent.
 
-Shares of one backward pass overstate how much the gradient varies between batches. Now and then
-the next batch is also run at the previous weights. Two independent batches give an unbiased
-variance, S = ‖ḡ₁ − ḡ₂‖² / (1/B₁ + 1/B₂), and its ratio to the shares' figure scales every reading.
+Shares are wrong where examples are coupled, and missing where no rule applies. Whole passes are
+independent, and so are the batches of successive steps.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from noisebatch.noise.engines.taps import uncompiled
+from noisebatch.noise.succession import SPAN, Distances, Succession
+from noisebatch.noise.tally import Sums
 from noisebatch.tensors.device import Scale
-from noisebatch.tensors.norms import squared_norm, widen
-from noisebatch.tensors.sandbox import Losses, backward, gradient_of, sandbox, weights_swapped
 
-LONGEST_INTERVAL = 64  # readings; each calibration costs one more forward and backward pass
-SPACING = 10  # the interval is this part of the readings so far
-MEMORY = 0.9
+MEMORY = 0.95
+FIRST_CHECKS = 40  # readings; after them, shares that have held up are checked only now and then
+CHECK_EVERY = 16
+FEWEST_CHECKS = 8
+# How far the shares may be off before they count as coupled. Moving weights blur the second test.
+PASS_MARGIN, STEP_MARGIN = 0.03, 0.15
+STANDARD_ERRORS = 3.0
+SMALLEST_RATIO = 0.05
 
 
-class Calibration:
-    """`ratio` is the true variance over that of the shares."""
+@dataclass
+class Comparison:
+    """Moving sums of a figure that is to be calibrated, and of the `Distances` beside it."""
 
-    def __init__(self) -> None:
-        self._readings = 0
-        self._next_at = 1
-        self._true = self._measured = 0.0
-        self._first: dict[str, Any] | None = None  # the first batch of a pair
-        self._kept: list[Tensor] | None = None
-        self._pair: tuple[Tensor, float] | None = None
+    count: int = 0
+    own: float = 0.0
+    near: float = 0.0
+    far: float = 0.0
+    ceiling: float = 0.0
+    scatter: float = 0.0
+
+    def add(self, own: float, near: float, far: float, ceiling: float) -> None:
+        # A repeated batch gives no distance.
+        if not (0 < own < math.inf and 1e-6 * own < near < math.inf):
+            return
+        self.count += 1
+        # The ratio changes fast in the first steps, so later ones count for more.
+        weight = min(self.count, 100) ** 2
+        miss = weight * (near - own * (self.near / self.own if self.own else 1))
+        self.scatter = MEMORY**2 * self.scatter + miss * miss
+        for name, value in (("own", own), ("near", near), ("far", far), ("ceiling", ceiling)):
+            setattr(self, name, MEMORY * getattr(self, name) + weight * value)
+
+    @property
+    def drift(self) -> float:
+        """The part of the near distance that is due to the moving weights."""
+        # Without momentum they overshoot, and neighbours are opposed by as much as they would agree.
+        overshoot = 2 * (self.near - self.ceiling)
+        return max(self.far - self.near, overshoot, 0)
 
     @property
     def ratio(self) -> float:
-        return self._true / self._measured if self._true > 0 and self._measured > 0 else 1.0
+        return max((self.near - self.drift) / self.own, SMALLEST_RATIO) if self.own else math.nan
 
-    def compare(
-        self,
-        model: nn.Module,
-        parameters: Sequence[Tensor],
-        losses: Losses,
-        batch: Any,
-        examples: int,
-        scale: Scale,
-    ) -> None:
-        """Before a batch is trained on, complete the pair that is waiting for it."""
-        first, self._first = self._first, None
-        if first is None or [w.shape for w in first["weights"]] != [p.shape for p in parameters]:
-            return
-        weights = {p: w.to(p) for w, p in zip(first["weights"], parameters, strict=True)}
-        with sandbox(model), uncompiled(), weights_swapped(weights):
-            for loss in losses(batch):
-                backward(loss)
-            gradients = _gradients(parameters, scale)
-        pairs = zip(first["gradients"], gradients, strict=True)
-        distance = torch.stack([squared_norm(a.to(b) - b) for a, b in pairs]).sum()
-        self._pair = distance / (1 / first["examples"] + 1 / examples), first["variance"]
+    def exceeds(self, margin: float) -> float:
+        """How surely the ratio lies above 1 + margin: 1 is the threshold."""
+        doubt = margin * self.own + STANDARD_ERRORS * math.sqrt(self.scatter)
+        excess = min(self.near - self.drift, self.far) - self.own
+        return excess / doubt if self.count >= FEWEST_CHECKS else 0.0
 
-    def pending(self, like: Tensor) -> Tensor:
-        """The completed pair's S, still on the device, so that it can travel with the reading."""
-        return like.new_zeros(1) if self._pair is None else self._pair[0].to(like)[None]
 
-    def keep_gradient(self, parameters: Sequence[Tensor], scale: Scale) -> None:
-        """Call while `.grad` holds `scale` times the batch's gradient, and nothing else."""
-        due = self._readings + 1 >= self._next_at
-        self._kept = _gradients(parameters, scale) if due else None
+class Calibration:
+    """Gives each parameter's S by the best means that a step allows.
 
-    def drop_pair(self) -> None:
-        """Give up the waiting pair, as when the next batch will have another loss function."""
-        self._first = None
+    Args:
+        suspicious: also test for coupling that the graph does not show, such as Mixup's.
+    """
 
-    def observe(
-        self, variance: float, true: float, parameters: Sequence[Tensor], examples: int
-    ) -> None:
-        """Take a batch's uncorrected S and the `pending` one."""
-        kept, self._kept = self._kept, None
-        if self._pair is not None:
-            measured = (self._pair[1] + variance) / 2
-            self._pair = None
-            # A repeated batch gives zero. The ratio falls fast in the first steps, so a later pair
-            # counts for more, however large its gradients are.
-            if 0 < true < math.inf and 0 < measured < math.inf and true > 1e-6 * measured:
-                self._true = MEMORY * self._true + self._readings**2 * true / measured
-                self._measured = MEMORY * self._measured + self._readings**2
+    def __init__(self, suspicious: bool = True) -> None:
+        self._suspicious, self._found_coupled = suspicious, False
+        self._succession, self._readings, self._steps_to_follow = Succession(), 0, 0
+        self._read, self._unread, self._passes = Comparison(), Comparison(), Comparison()
+        self._latest: tuple[float, list[int], int] = 0.0, [], 0  # S read, the unread, the examples
+
+    @property
+    def found_coupled(self) -> bool:
+        return self._found_coupled
+
+    def variances(
+        self, sums: Sums, coupled: bool, parameters: Sequence[Tensor], scale: Scale
+    ) -> list[float]:
+        """Call while `.grad` holds `scale` times the step's gradient."""
+        by_shares, unread = sums.by_shares(), sums.unread
+        read = [slot for slot in range(len(by_shares)) if slot not in unread]
+        own = sum(by_shares[slot] for slot in read)
         self._readings += 1
-        if kept is not None and math.isfinite(variance):
-            self._next_at = self._readings + min(1 + self._readings // SPACING, LONGEST_INTERVAL)
-            self._first = {
-                "weights": [parameter.detach().clone() for parameter in parameters],
-                "gradients": kept,
-                "examples": examples,
-                "variance": variance,
-            }
+        if sums.passes > 1:
+            self._stop_following()
+            by_passes = sums.by_passes()
+            if self._suspicious and sums.micro_batches > sums.passes:
+                true = sum(by_passes[slot] for slot in read)
+                self._passes.add(own, true, true, math.inf)
+                self._found_coupled |= self._passes.exceeds(PASS_MARGIN) > 1
+            coupled = coupled or self._found_coupled
+            pairs = enumerate(zip(by_passes, by_shares, strict=True))
+            return [true if coupled or slot in unread else share for slot, (true, share) in pairs]
+
+        is_due = self._readings <= FIRST_CHECKS or self._readings % CHECK_EVERY == 0
+        if coupled or unread or self._found_coupled or (self._suspicious and is_due):
+            self._steps_to_follow = SPAN
+        self._latest = own, sorted(unread), sums.examples
+        self.follow(parameters, scale, sums.examples)
+        ratio = self._read.ratio if (coupled or self._found_coupled) and self._read.count else 1.0
+        # Until there are distances, the unread are taken to be as noisy as the others.
+        ceiling = sums.examples * sum(sums.means[slot] for slot in read)
+        part = (
+            self._unread.ratio
+            if self._unread.count
+            else ratio * own / ceiling
+            if ceiling
+            else math.nan
+        )
+        return [
+            part * sums.examples * mean if slot in unread else ratio * share
+            for slot, (share, mean) in enumerate(zip(by_shares, sums.means, strict=True))
+        ]
+
+    def follow(self, parameters: Sequence[Tensor], scale: Scale, examples: int | None) -> None:
+        """Take note of any step's gradient, be it measured or not."""
+        if not self._steps_to_follow:
+            self._stop_following()
+            return
+        self._steps_to_follow -= 1
+        distances = self._succession.add(parameters, scale, examples or self._latest[2])
+        if distances is not None:
+            self._compare(distances)
+
+    def _compare(self, distances: Distances) -> None:
+        own, unread, _ = self._latest
+        missing = [sum(column[slot] for slot in unread) for column in distances]
+        self._unread.add(missing[2], *missing)
+        self._read.add(own, *(sum(c) - m for c, m in zip(distances, missing, strict=True)))
+        if self._suspicious:  # it takes more to be found coupled than to stay so
+            margin = self._read.exceeds(STEP_MARGIN)
+            self._found_coupled = margin > (0.2 if self._found_coupled else 1)
+
+    def _stop_following(self) -> None:
+        self._steps_to_follow = 0
+        self._succession.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        counters = [self._readings, self._next_at, self._true, self._measured]
-        return {"counters": counters, "first": self._first}
+        return {
+            "counters": [self._readings, self._steps_to_follow, self._found_coupled],
+            "latest": self._latest,
+            "sketches": self._succession.sketches,
+            "comparisons": [asdict(each) for each in (self._read, self._unread, self._passes)],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._readings, self._next_at, self._true, self._measured = state["counters"]
-        self._first = state["first"]
-
-
-def _gradients(parameters: Sequence[Tensor], scale: Scale) -> list[Tensor]:
-    return [widen(gradient_of(parameter)) / scale for parameter in parameters]
+        self._readings, self._steps_to_follow, self._found_coupled = state["counters"]
+        self._latest, self._succession.sketches = state["latest"], list(state["sketches"])
+        self._read, self._unread, self._passes = (Comparison(**c) for c in state["comparisons"])

@@ -16,18 +16,19 @@ from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.engines import ENGINES
 from noisebatch.noise.engines.one_pass import OnePass
 from noisebatch.noise.engines.watched_pass import WatchedPass
-from noisebatch.noise.layout.discovery import Planner
+from noisebatch.noise.inventory import Inventory, trained_parameters
+from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.reading import Reading
-from noisebatch.noise.rules.normalization import couples_examples
 from noisebatch.noise.tally import Sums, Tally
 from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import norm, row_norms, stack_or_zeros, widen
+from noisebatch.tensors.norms import norm, row_norms, stack_or_zeros
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import check_private_names
-from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.tensors.ranks import ALONE, Ranks, sharded_norms
 from noisebatch.tensors.sandbox import Losses
 
 log = logging.getLogger("noisebatch")
+NAMES_SHOWN = 8
 
 
 @dataclass(eq=False)
@@ -35,43 +36,45 @@ class NoiseMeter:
     """Measures the noise in whatever gradient its caller computes.
 
     >>> model, meter, x = nn.Linear(3, 1), NoiseMeter(16), torch.randn(64, 3)
-    >>> with meter.watch(model, x, lambda x: iter([model(x).square().mean()])) as begin_backward:
+    >>> with meter.watch(model, x) as begin_backward:
     ...     loss = model(x).square().mean()
-    ...     begin_backward()
+    ...     begin_backward(loss)
     ...     loss.backward()
     >>> meter.read().micro_batches
     4
 
     Args:
         micro_batch: examples in a micro-batch; 1 gives per-example statistics.
-        engine: `one_pass` takes shares from the backward pass; `loop` replays the loss on each
-            micro-batch; `auto` replays it only for the parameters that `one_pass` would refuse.
+        engine: `auto` takes shares from the backward pass, and estimates what it cannot read;
+            `one_pass` refuses that; `loop` runs the loss again on each micro-batch.
         per_layer: also give each layer's reading.
         halve: measure a batch that is too small for two micro-batches in halves.
+        suspicious: test whether the examples of a batch are independent.
     """
 
     micro_batch: int = 16
     engine: str = "auto"
     per_layer: bool = False
     halve: bool = True
+    suspicious: bool = True
 
     def __post_init__(self) -> None:
         whole_from(1).check(micro_batch=self.micro_batch)
         one_of(*ENGINES).check(engine=self.engine)
         check_private_names()
-        self.calibration, self.planner = Calibration(), Planner()
-        self.replayed: set[str] = set()  # the parameters that one pass could not measure
-        self._tally: Tally | None = None
-        self._norms: tuple[Tensor, Tensor] | None = None  # of the mean and the reported gradient
-        self._trained: dict[Tensor, str] = {}
-        self._calibrating = False
+        self.calibration, self.planner = Calibration(self.suspicious), Planner()
+        self.unread: set[str] = set()  # the parameters whose shares have been missing
+        self._inventory: Inventory | None = None
+        self._repeated: set[Tensor] = set()
+        self._coupled = False
+        self.discard()
 
     @contextmanager
     def watch(
         self,
         model: nn.Module,
         batch: Any,
-        losses: Losses,
+        losses: Losses | None = None,
         *,
         among: Collection[Tensor] | None = None,
         alone: bool = True,
@@ -82,38 +85,42 @@ class NoiseMeter:
     ) -> Iterator[Callable[..., None]]:
         """Split one pass into micro-batches, and add it to the step.
 
-        Gives `begin_backward(fraction=1, coefficient=fraction)`. Call it just before
-        backpropagating `coefficient` times the mean loss of this `fraction` of the step. A pass
-        that does not call it, or that raises, does not count.
+        Gives `begin_backward(loss, fraction=1, coefficient=fraction)`. Call it just before
+        backpropagating `loss`, which is `coefficient` times the mean loss of this `fraction` of the
+        step, times `scale`. A pass that does not call it, or that raises, does not count.
 
         Args:
-            losses: computes the same losses again, to find the example axis and for replays.
+            losses: computes the same losses again, scaled alike. Only the loop engine calls it.
             among: the parameters that are optimized, if not all that require a gradient.
             alone: this pass is the whole step.
             several_losses: more than one backward call will follow `begin_backward`.
             example_weights: each example's weight in the loss, for a variance weighted alike.
             batch_axis: the batch's example axis, if it is known.
-            scale: the loss scale, which `losses` includes.
         """
-        parameters = self._find_parameters(model, among)
-        plan = self.planner.plan_for(model, batch, losses, batch_axis)
-        examples, coupled = plan.batch.count(batch), couples_examples(model)
-        split = Partition(examples, self.micro_batch_for(examples, alone, coupled))
-        self._calibrating = coupled and len(split) > 1
-        if self._calibrating:
-            self.calibration.compare(model, parameters, losses, batch, examples, scale)
-        given = None if example_weights is None else _summed_weights(example_weights, split)
-        taps = plan if plan.tappable and self.engine != "loop" else None
-        with closing(OnePass(model, parameters, split, taps, several_losses)) as listener:
-            seen = WatchedPass(model, parameters, batch, losses, plan.batch, split, listener, given)
+        inventory, planner = self._inventory_of(model, among), self.planner
+        form, counts = planner.readings_of(batch, batch_axis)
+        self._coupled = inventory.has_batch_statistics or planner.mixes_examples
+        # Whole passes are independent whatever the loss, and need no taps.
+        coupled = self._coupled or self.calibration.found_coupled
+        is_whole = not alone and (coupled or inventory.is_compiled or inventory.is_sharded)
+
+        def micro_batch_for(examples: int) -> int:
+            return examples if is_whole else self.micro_batch_for(examples, alone)
+
+        layout, examples = next(iter(counts.items()))
+        split, replayed = Partition(examples, micro_batch_for(examples)), None
+        if self.engine == "loop" and losses is not None and not inventory.is_sharded:
+            replayed = layout.take(batch, slice(None)), losses
+        seeks_axis = len(counts) > 1 and not is_whole
+        tapping = (seeks_axis or (len(split) > 1 and not replayed)) and not inventory.is_sharded
+        repeated = set(inventory.parameters) if several_losses else self._repeated
+        with closing(OnePass(model, inventory, planner, split, tapping, repeated)) as listener:
+            found = form, counts, micro_batch_for, replayed, example_weights
+            seen = WatchedPass(model, inventory, planner, listener, *found)
             yield seen.begin_backward
-        if seen.factors is not None:
-            if listener.plan_is_stale:
-                self.planner.mark_stale()
-            self._announce_replay([n for p, n in self._trained.items() if p in listener.missed])
-            tally = seen.tally(*seen.factors)
-            tally = Tally(unscaled(tally.squares, scale**2), tally.totals)
-            self._tally = tally if self._tally is None else tally + self._tally
+        if seen.loss is not None:
+            self._coupled |= listener.interceptor.met_batch_statistics or planner.mixes_examples
+            self._add(seen.tally(scale), alone and not repeated)
 
     def read(
         self,
@@ -121,35 +128,39 @@ class NoiseMeter:
         population: int | None = None,
         ranks: Ranks = ALONE,
         summed: bool = False,
+        examples: int | None = None,
     ) -> Reading | None:
-        """End the step, while `.grad` is the weighted mean of its passes. None if it had none.
+        """End any step, while `.grad` is the weighted mean of its passes. None if none was watched.
 
         Args:
             scale: the loss scale that `.grad` still carries.
             population: the data set's size, if batches are drawn from it without replacement.
             ranks: the processes whose passes make up the step. All of them must call this.
             summed: `.grad` is instead the weighted sum of a rank's passes, averaged over ranks.
+            examples: the size of a step that was not watched, if it is not that of the last.
         """
-        self.record_gradient(scale)
-        if self._tally is None or self._norms is None:
+        if self._inventory is None:
             return None
-        own, common = self._tally, [*self._norms, self.calibration.pending(self._norms[0])]
-        squares, totals, *norms, paired = ranks.pool([own.squares, own.totals], common)
-        counts, micro_batches, examples = totals[0], round(totals[1]), round(totals[2])
-        weight = totals[3] if totals[3] > 0 else math.nan
-        divisor = weight / ranks.count if summed else 1
-        mean, reported = ([(n / divisor) * (n / divisor) for n in column] for column in norms)
-        squares = [square * counts / weight**2 for square in squares]
-        sums = Sums(squares, mean, reported, micro_batches, examples, population)
-        everything, ratio = range(len(squares)), 1.0
-        if self._calibrating:
-            uncorrected = sums.reading(everything).example_variance
-            self.calibration.observe(uncorrected, paired[0], list(self._trained), examples)
-            ratio = self.calibration.ratio
-        layers = _slots_by_layer(self._trained.values()) if self.per_layer else {}
+        parameters, names = self._inventory.parameters, list(self._inventory.names.values())
+        self.record_gradient(scale)
+        if self._tally is None:
+            self.calibration.follow(parameters, scale, examples)
+            return None
+        squares, totals, *norms = ranks.pool([self._tally.squares, self._tally.totals], self._norms)
+        sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None)
         self.discard()
-        by_layer = {name: sums.reading(slots, ratio) for name, slots in layers.items()}
-        return replace(sums.reading(everything, ratio), layers=by_layer)
+        self._announce([names[slot] for slot in sorted(sums.unread)])
+        variances = None
+        if sums.micro_batches > 1:
+            # A batch of all examples is the same each time, so successive ones show no noise.
+            coupled = self._coupled and (
+                sums.passes > 1 or sums.examples < (population or math.inf)
+            )
+            variances = self.calibration.variances(sums, coupled, parameters, scale)
+        layers = _slots_by_layer(names) if self.per_layer else {}
+        by_layer = {name: sums.reading(variances, s, population) for name, s in layers.items()}
+        reading = sums.reading(variances, range(len(names)), population)
+        return replace(reading, layers=by_layer, loss=totals[5] / (totals[4] or math.nan))
 
     def record_gradient(self, scale: Scale, reported: Mapping[Tensor, Tensor] = {}) -> None:
         """Look at `.grad` now, for a caller that will change it before `read`.
@@ -157,36 +168,39 @@ class NoiseMeter:
         `reported` takes its place in `grad_norm`: it may hold terms that all examples have in
         common, such as a penalty, which add nothing to the variance.
         """
-        if self._tally is None or self._norms is not None or not self._trained:
+        if self._tally is None or self._norms or self._inventory is None:
             return
-        mean = self._norms_of([p.grad for p in self._trained], scale)
-        whole = [reported.get(p, p.grad) for p in self._trained]
-        self._norms = mean, (self._norms_of(whole, scale) if reported else mean)
-        if self._calibrating:
-            self.calibration.keep_gradient(list(self._trained), scale)
+        parameters = self._inventory.parameters
+        if self._is_one_pass:  # its gradient was seen before any hook could change `.grad`
+            mean = self._tally.squares[len(parameters) : 2 * len(parameters)].sqrt()
+        else:
+            mean = self._norms_of([p.grad for p in parameters], scale)
+        whole = [reported.get(p, p.grad) for p in parameters]
+        self._norms = [mean, self._norms_of(whole, scale) if reported else mean]
 
     def take_gradients(self, model: nn.Module, rows: Mapping[Tensor, Tensor], size: int) -> None:
         """In place of watching: take the stacked micro-batch gradients of `size` examples."""
-        norms = torch.stack([row_norms(rows[p]) for p in self._find_parameters(model, rows.keys())])
-        count = norms.shape[1]
-        self._tally = Tally.of(norms / count, [1 / count] * count, size, 1.0)
+        parameters = self._inventory_of(model, rows.keys()).parameters
+        norms = torch.stack([row_norms(rows[p]) for p in parameters])
+        count, zeros = norms.shape[1], norms.new_zeros(len(norms))
+        squares = torch.cat([zeros, norms.square().mean(1), zeros])
+        self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan)
 
     def discard(self) -> None:
         """Forget the step in progress."""
-        self._tally, self._norms, self._trained, self._calibrating = None, None, {}, False
+        self._tally: Tally | None = None
+        self._norms: list[Tensor] = []  # of the mean and the reported gradient
+        self._is_one_pass = False
 
-    def micro_batch_for(self, examples: int, alone: bool = True, coupled: bool = False) -> int:
-        if not alone:
-            # Separate passes are independent even under BatchNorm, so they need no calibration.
-            return examples if coupled else min(self.micro_batch, examples)
-        if self.halve and examples < 2 * self.micro_batch:
+    def micro_batch_for(self, examples: int, alone: bool = True) -> int:
+        if alone and self.halve and examples < 2 * self.micro_batch:
             return min(self.micro_batch, math.ceil(examples / 2))
         return min(self.micro_batch, examples)
 
     def for_rehearsal(self) -> "NoiseMeter":
-        """A meter for a tiny batch. This one keeps what it learns of the model's layers."""
+        """A meter for a tiny batch. This one keeps what it learns of the model."""
         twin = NoiseMeter(2, self.engine)
-        twin.planner, twin.replayed = self.planner, self.replayed
+        twin.planner, twin.unread, twin._repeated = self.planner, self.unread, self._repeated
         return twin
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,42 +210,44 @@ class NoiseMeter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.calibration.load_state_dict(state["calibration"])
+        self.discard()
         self._tally = None if state["tally"] is None else Tally(**state["tally"])
 
-    def _find_parameters(self, model: nn.Module, among: Collection[Tensor] | None) -> list[Tensor]:
-        if not self._trained:
-            trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-            if among is not None:
-                wanted = set(among)
-                trained = {name: p for name, p in trained.items() if p in wanted}
-            if not trained:
-                raise InputError("the model has no parameter that requires a gradient")
-            if any(hasattr(parameter, "device_mesh") for parameter in trained.values()):
-                raise InputError("a sharded model cannot be measured; use one device or DDP")
-            self._trained = {parameter: name for name, parameter in trained.items()}
-        return list(self._trained)
+    def _add(self, tally: Tally, is_whole_step: bool) -> None:
+        self._is_one_pass = is_whole_step and self._tally is None
+        self._tally = tally if self._tally is None else tally + self._tally
 
-    def _announce_replay(self, names: list[str]) -> None:
-        new = [name for name in names if name not in self.replayed]
-        if new and self.engine == "one_pass":
-            raise InputError(f"engine one_pass cannot measure {', '.join(new)}; use engine auto")
-        self.replayed.update(new)
-        if new and self.engine == "auto":
-            log.warning(
-                "noisebatch measures these parameters by running the loss again on each "
-                "micro-batch, which is slower (every=n measures less often): %s",
-                ", ".join(new),
-            )
+    def _inventory_of(self, model: nn.Module, among: Collection[Tensor] | None) -> Inventory:
+        """The trained parameters may change between steps."""
+        if self._inventory is None or self._tally is None:
+            trained = trained_parameters(model, among)
+            if self._inventory is None or not self._inventory.serves(trained):
+                self._inventory = Inventory(model, trained)
+        return self._inventory
+
+    def _announce(self, unread: list[str]) -> None:
+        if not (new := [name for name in unread if name not in self.unread]):
+            return
+        listed = ", ".join(new[:NAMES_SHOWN])
+        listed += f" and {len(new) - NAMES_SHOWN} more" if len(new) > NAMES_SHOWN else ""
+        if self.engine == "one_pass":
+            raise InputError(f"engine one_pass cannot measure {listed}; use engine auto")
+        self.unread.update(new)
+        log.warning(
+            "noisebatch cannot split these gradients into micro-batches, and takes their noise "
+            "from whole passes or steps: %s",
+            listed,
+        )
 
     def _norms_of(self, gradients: list[Tensor | None], scale: Scale) -> Tensor:
-        norms = [None if each is None else norm(each) for each in gradients]
-        return unscaled(stack_or_zeros(norms, next(iter(self._trained))), scale)
-
-
-def _summed_weights(example_weights: Tensor, split: Partition) -> Tensor:
-    if (shape := tuple(example_weights.shape)) != (split.examples,):
-        raise InputError(f"weights must have shape ({split.examples},), one each; got {shape}")
-    return split.stack(widen(example_weights)[:, None]).sum(1)
+        assert self._inventory is not None and self._tally is not None
+        if self._inventory.is_sharded:
+            pairs = zip(self._inventory.parameters, gradients, strict=True)
+            norms = sharded_norms([torch.zeros_like(p) if g is None else g for p, g in pairs])
+        else:
+            sizes = [None if each is None else norm(each) for each in gradients]
+            norms = stack_or_zeros(sizes, self._inventory.parameters[0])
+        return unscaled(norms, scale)
 
 
 def _slots_by_layer(names: Iterable[str]) -> dict[str, list[int]]:

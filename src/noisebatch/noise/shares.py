@@ -1,4 +1,4 @@
-"""Each micro-batch's share of one parameter's gradient, in forms that are cheap to square.
+"""Each micro-batch's share of one weight's gradient, in forms that are cheap to square.
 
 Imagine one copy of the weights for each micro-batch. A share is the gradient of its copy, so the
 shares sum to the batch's gradient.
@@ -28,7 +28,7 @@ class Shares(Protocol):
         """Each share's norm."""
 
 
-def _blocks(count: int, elements: int) -> Iterator[slice]:
+def blocks(count: int, elements: int) -> Iterator[slice]:
     step = max(1, BLOCK_ELEMENTS // max(elements, 1))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
@@ -63,14 +63,14 @@ class Blockwise:
 
     def __init__(self, block: Callable[[slice], Tensor], count: int, elements: int) -> None:
         self.block = block
-        self._slices = list(_blocks(count, elements))
+        self._slices = list(blocks(count, elements))
 
     @cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
-        blocks = (widen(self.block(which)) for which in self._slices)
-        total, norms = _row_sum(block := next(blocks)), [row_norms(block)]
-        for block in blocks:
-            total += _row_sum(block)
+        formed = (widen(self.block(which)) for which in self._slices)
+        total, norms = _row_sum(block := next(formed)), [row_norms(block)]
+        for block in formed:
+            total += block[0] if len(block) == 1 else _row_sum(block)
             norms.append(row_norms(block))
         return total, torch.cat(norms)
 
@@ -95,7 +95,7 @@ class Factored:
         self.left, self.right = left, right
 
     def block(self, which: slice) -> Tensor:
-        return self.left[which].mT @ self.right[which]
+        return torch.bmm(self.left[which].mT, self.right[which])
 
     def total(self) -> Tensor:
         return self.left.flatten(0, 1).T @ self.right.flatten(0, 1)
@@ -106,22 +106,151 @@ class Factored:
         return grams.sum((1, 2)).clamp_(min=0).sqrt_()
 
 
+class Banded(Factored):
+    """Shares LᵀR, formed a band of rows at a time, so that each is squared while in the cache."""
+
+    @cached_property
+    def _sweep(self) -> tuple[Tensor, Tensor]:
+        (count, _, height), width = self.left.shape, self.right.shape[2]
+        total, norms = widen(self.left.new_empty(0)).new_empty(height, width), []
+        for rows in blocks(height, min(count, 2) * width):
+            band = Factored(self.left[..., rows], self.right)
+            shares = formed(band.block, count, total[rows].numel())
+            total[rows] = shares.total()
+            norms.append(shares.norms())
+        return total, joined_norms(norms)
+
+    def total(self) -> Tensor:
+        return self._sweep[0]
+
+    def norms(self) -> Tensor:
+        return self._sweep[1]
+
+
 def outer_products(left: Tensor, right: Tensor) -> Shares:
-    """Shares LᵀR from factors shaped (micro-batches, rows, width), in the cheaper form."""
-    shares = Factored(left, right)
+    """Shares LᵀR from factors shaped (micro-batches, rows, width), in the cheapest form."""
     count, rows, height = left.shape
     width = right.shape[2]
     # Writing, summing and squaring one number of a share costs about as much as 16 products.
     if rows * rows * (height + width) <= 16 * height * width:
-        return shares
-    return formed(shares.block, count, height * width)
+        return Factored(left, right)
+    if count * height * width > BLOCK_ELEMENTS:
+        return Banded(left, right)
+    return Stacked(widen(torch.bmm(left.mT, right)))
+
+
+class LookedUpRows:
+    """Shares of a large table, squared at the cost of the rows that they touch."""
+
+    def __init__(self, ids: Tensor, grads: Tensor, vocabulary: int) -> None:
+        self.ids, self.grads, self.vocabulary = ids, grads, vocabulary
+
+    def block(self, which: slice) -> Tensor:
+        return _add_rows(self.ids[which], self.grads[which], self.vocabulary)
+
+    def total(self) -> Tensor:
+        table = self.grads.new_zeros(self.vocabulary, self.grads.shape[2])
+        return table.index_add_(0, self.ids.flatten(), self.grads.flatten(0, 1))
+
+    def norms(self) -> Tensor:
+        # Equal ids get the same slot. Unlike `unique`, this does not wait for a GPU.
+        ids = self.ids.contiguous()
+        slots = torch.searchsorted(ids.sort(1).values, ids)
+        return row_norms(_add_rows(slots, self.grads, ids.shape[1]))
+
+    def as_one(self) -> "LookedUpRows":
+        """The total, as the share of a single micro-batch."""
+        return LookedUpRows(
+            self.ids.reshape(1, -1), self.grads.flatten(0, 1)[None], self.vocabulary
+        )
+
+    def inner(self, other: Shares) -> Tensor:
+        """Each share's inner product with the other's, from the rows that were looked up."""
+        count, rows = self.ids.shape
+        products = []
+        for which in blocks(count, rows * max(rows, self.grads.shape[2])):
+            ids = self.ids[which]
+            if isinstance(other, Factored):
+                left = other.left[which]
+                met = torch.bmm(
+                    left.gather(2, ids[:, None].expand(-1, left.shape[1], -1)).mT,
+                    other.right[which],
+                )
+            else:
+                met = other.block(which).take_along_dim(ids[..., None], 1)
+            products.append((met * self.grads[which]).sum((1, 2)))
+        return torch.cat(products)
+
+
+def _add_rows(ids: Tensor, grads: Tensor, height: int) -> Tensor:
+    count, _, width = grads.shape
+    rows = ids + height * torch.arange(count, device=ids.device)[:, None]
+    tables = grads.new_zeros(count * height, width)
+    return tables.index_add_(0, rows.flatten(), grads.flatten(0, 1)).view(count, height, width)
+
+
+class Reduced:
+    """Shares of which only the norms and the total are left."""
+
+    def __init__(self, norms: Tensor, total: Tensor) -> None:
+        self._norms, self._total = norms, total
+
+    def block(self, which: slice) -> Tensor:
+        raise NotImplementedError
+
+    def total(self) -> Tensor:
+        return self._total
+
+    def norms(self) -> Tensor:
+        return self._norms
+
+
+class Transposed:
+    """The shares of a matrix, from those of its transpose."""
+
+    def __init__(self, inner: Shares) -> None:
+        self.inner, self.norms = inner, inner.norms
+
+    def block(self, which: slice) -> Tensor:
+        return self.inner.block(which).mT
+
+    def total(self) -> Tensor:
+        return self.inner.total().mT
+
+
+class Layered:
+    """The shares of a stack of matrices, from those of each."""
+
+    def __init__(self, layers: Sequence[Shares]) -> None:
+        self.layers = layers
+
+    def block(self, which: slice) -> Tensor:
+        return torch.stack([widen(layer.block(which)) for layer in self.layers], 1)
+
+    def total(self) -> Tensor:
+        return torch.stack([widen(layer.total()) for layer in self.layers])
+
+    def norms(self) -> Tensor:
+        return joined_norms([layer.norms() for layer in self.layers])
+
+
+def joined_norms(norms: Sequence[Tensor]) -> Tensor:
+    """Norms over several separate parts of a weight."""
+    return norms[0] if len(norms) == 1 else row_norms(torch.stack(list(norms), 1))
 
 
 def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
-    """Norms where a parameter was used more than once: add first, then square."""
+    """Norms where a weight was used more than once: add first, then square."""
     if len(parts) == 1:
         return parts[0].norms()
-    factored = [part for part in parts if isinstance(part, Factored)]
+    if lookups := [part for part in parts if isinstance(part, LookedUpRows)]:
+        ids, grads = zip(*((each.ids, each.grads) for each in lookups), strict=True)
+        table = LookedUpRows(torch.cat(ids, 1), torch.cat(grads, 1), lookups[0].vocabulary)
+        if not (others := [part for part in parts if part not in lookups]):
+            return table.norms()
+        squares = table.norms().square() + norms_of_sum(others, count, elements).square()
+        return (squares + 2 * sum(map(table.inner, others))).clamp_(min=0).sqrt_()
+    factored = [part for part in parts if type(part) is Factored]
     if len(factored) == len(parts) and not factored[0].left.is_mps:
         # The parts may nearly cancel, which float32 Gram matrices cannot resolve.
         left = torch.cat([part.left for part in factored], 1)
@@ -132,4 +261,4 @@ def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
         first, *others = (widen(part.block(which)) for part in parts)
         return sum(others, first)
 
-    return torch.cat([row_norms(block(which)) for which in _blocks(count, elements)])
+    return torch.cat([row_norms(block(which)) for which in blocks(count, elements)])

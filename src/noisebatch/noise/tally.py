@@ -10,59 +10,112 @@ from torch import Tensor
 
 from noisebatch.noise.reading import Reading
 
+# Shares must add up to the gradient this closely, in squares; 16-bit rounding stays below it.
+MISMATCH = 0.02
+NEGLIGIBLE = 1e-5  # of the whole gradient's square
+
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over micro-batches. Tallies add across chunks, loader batches and ranks.
+    """Sums over passes. Tallies add across chunks, loader batches and ranks.
 
-    Micro-batch i has share s_i of the gradient, and counts for w_i: by default, for its examples.
+    A pass has the gradient g and counts for W. Its micro-batch i has the share s_i and counts for
+    w_i: by default, for its examples.
+
+    Attributes:
+        squares: for each parameter, the spread within passes, Σ ‖s_i‖² / w_i − ‖Σ s_i‖² / W; then
+            ‖g‖² / W; then how much of that the shares do not explain.
+        totals: Σ W, the micro-batches that count, the passes, the examples, the losses' weights,
+            and the losses.
     """
 
-    squares: Tensor  # Σ ‖s_i‖² / w_i, one entry for each parameter
-    totals: Tensor  # Σ w_i, the micro-batches that count, the examples, and the losses' weights
+    squares: Tensor
+    totals: Tensor
 
     @classmethod
-    def of(cls, norms: Tensor, counts: Tensor | list[float], examples: int, weight: Any) -> "Tally":
-        """From ‖s_i‖, shaped (parameters, micro-batches), w_i, and the weight of their loss."""
-        counts = torch.as_tensor(counts, dtype=norms.dtype).to(norms.device, non_blocking=True)
-        counted, zero = counts > 0, norms.new_zeros(())
-        totals = torch.stack([counts.sum(), counted.sum(), zero + examples, zero + weight])
-        return cls((norms.square() * torch.where(counted, 1 / counts, 0)).sum(1), totals)
+    def of(cls, squares: Tensor, *totals: Any) -> "Tally":
+        plain = squares.new_tensor([0 if isinstance(t, Tensor) else t for t in totals])
+        for place, total in enumerate(totals):
+            if isinstance(total, Tensor):
+                plain[place] = total
+        return cls(squares, plain)
 
     def __add__(self, other: "Tally") -> "Tally":
         squares, totals = other.squares.to(self.squares), other.totals.to(self.totals)
         return Tally(self.squares + squares, self.totals + totals)
 
 
+def spread_within(norms: Tensor, totals: Tensor, counts: Tensor) -> Tensor:
+    """From ‖s_i‖, shaped (parameters, micro-batches), ‖Σ s_i‖ and w_i."""
+    inverse = torch.where(counts > 0, counts.reciprocal(), 0)
+    return (norms.square() * inverse).sum(1) - totals.square() / counts.sum()
+
+
 @dataclass(frozen=True)
 class Sums:
-    """A whole step's tally as plain numbers, with the squared norms of its mean gradient.
+    """A whole step's tally as plain numbers. Each list has one for each parameter.
 
     Attributes:
-        squares, mean_squares: Σ w_i ‖g_i‖² and ‖Σ w_i g_i‖², for each parameter.
-        reported_squares: ‖ḡ‖², which also holds the terms that all micro-batches have in common.
+        within, between: the parts of σ̂² that lie inside the passes and among them.
+        means: ‖ḡ‖² of what varies among the examples.
+        reported: ‖ḡ‖², which also holds the terms that all examples have in common.
+        unread: the parameters whose shares were not all seen.
     """
 
-    squares: list[float]
-    mean_squares: list[float]
-    reported_squares: list[float]
+    within: list[float]
+    between: list[float]
+    means: list[float]
+    reported: list[float]
+    unread: frozenset[int]
     micro_batches: int
+    passes: int
     examples: int
-    population: int | None
 
-    def reading(self, slots: Sequence[int], calibration: float = 1.0) -> Reading:
-        """Apply the formulas of `Reading` to some of the parameters."""
-        squares, mean_square, reported = (
-            sum(column[slot] for slot in slots)
-            for column in (self.squares, self.mean_squares, self.reported_squares)
+    @classmethod
+    def of(
+        cls,
+        squares: list[float],
+        totals: list[float],
+        norms: Sequence[list[float]],
+        divisor: float | None,
+    ) -> "Sums":
+        """`norms` are those of the two mean gradients, times `divisor` if it is given."""
+        counts, micro_batches, passes, examples, weight, _ = totals
+        weight, size = weight if weight > 0 else math.nan, len(squares) // 3
+        factor, divisor = counts / weight**2, weight * divisor if divisor else 1
+        within, whole, gaps = (squares[i * size : (i + 1) * size] for i in range(3))
+        means, reported = ([(n / divisor) * (n / divisor) for n in column] for column in norms)
+        floor = NEGLIGIBLE * sum(whole)
+        unread = frozenset(
+            slot
+            for slot, (spread, square, gap) in enumerate(zip(within, whole, gaps, strict=True))
+            if gap > MISMATCH * (spread + square) and (gap > floor or not spread)
         )
+        pairs = zip(whole, means, strict=True)
+        between = [factor * w - mean for w, mean in pairs] if passes > 1 else [0.0] * size
+        sizes = map(round, (micro_batches, passes, examples))
+        return cls([factor * each for each in within], between, means, reported, unread, *sizes)
+
+    def by_shares(self) -> list[float]:
+        """Each parameter's S, from its micro-batches."""
+        factor = self.examples / (self.micro_batches - 1)
+        return [factor * (a + b) for a, b in zip(self.within, self.between, strict=True)]
+
+    def by_passes(self) -> list[float]:
+        """Each parameter's S, from whole passes alone."""
+        return [self.examples / (self.passes - 1) * each for each in self.between]
+
+    def reading(
+        self, variances: list[float] | None, slots: Sequence[int], population: int | None
+    ) -> Reading:
+        """Apply the formulas of `Reading` to some of the parameters, given each one's S."""
         size, count = self.examples, self.micro_batches
-        if count < 2:
+        reported = sum(self.reported[slot] for slot in slots)
+        if variances is None:
             return Reading(math.sqrt(reported), 0.0, math.nan, math.nan, size, count)
-        variance = calibration * (squares - mean_square)
+        variance = sum(variances[slot] for slot in slots)
         if variance < 0:  # rounding, when the micro-batches agree
             variance = 0.0
-        example_variance = size * variance / (count - 1)
-        sampled_part = max(1 / size - (1 / self.population if self.population else 0), 0)
-        signal = reported - example_variance * sampled_part
-        return Reading(math.sqrt(reported), variance, example_variance, signal, size, count)
+        signal = reported - variance * max(1 / size - (1 / population if population else 0), 0)
+        spread = variance * (count - 1) / size
+        return Reading(math.sqrt(reported), spread, variance, signal, size, count)

@@ -1,36 +1,50 @@
-"""Every private attribute of torch that noisebatch uses, and a check that they still work."""
+"""Every private name of torch that noisebatch uses, and a check that they still work."""
 
 import sys
+import types
+from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from noisebatch.errors import NoisebatchError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
-divide_each_ = torch._foreach_div_
+divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
+unintercepted = torch._C.DisableTorchFunction
 # A module's own, as the live tables that its `forward` reads.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
+view_base = attrgetter("_base")
+# The shape, type and device of each gradient that a node of the graph takes.
+gradient_forms = attrgetter("_input_metadata")
+grouped_mm = getattr(torch, "_grouped_mm", None)
 
 
 def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
     vars(module)["_buffers"] = buffers
 
 
-def convolves_plainly(layer: Any) -> bool:
-    return bool(type(layer)._conv_forward.__module__ == nn.Conv2d.__module__)
-
-
-def explicit_padding(layer: Any) -> list[int]:
-    """A convolution's padding, as `functional.pad` takes it."""
-    return list(layer._reversed_padding_repeated_twice)
-
-
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped the module or one of its methods."""
+    wrapped = any(
+        hasattr(value, "_torchdynamo_orig_callable")
+        for value in (*vars(module).values(), type(module).forward)
+        if isinstance(value, types.FunctionType)
+    )
+    return wrapped or "_orig_mod" in module._modules
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def unscales_in_its_step(optimizer: torch.optim.Optimizer) -> bool:
@@ -39,28 +53,44 @@ def unscales_in_its_step(optimizer: torch.optim.Optimizer) -> bool:
     return bool(declared or optimizer.defaults.get("fused"))
 
 
-def batch_statistics(output: Tensor) -> list[Any] | None:
-    """A BatchNorm's mean and inverse deviation, where autograd holds them as plain tensors."""
+@cache
+def body_of(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, without the handover to modes with which it begins."""
+    names = [name for name in function.__globals__ if name.startswith("has_torch_function")]
+    scope = function.__globals__ | dict.fromkeys(names, lambda *_: False)
+    body = types.FunctionType(function.__code__, scope, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def kept_statistics(output: Tensor) -> list[Any] | None:
+    """A norm's mean and inverse deviation, where autograd holds them as plain tensors."""
     node: Any = output.grad_fn
-    if node is None or node.name() != "NativeBatchNormBackward0" or not node._saved_training:
+    name = node and node.name()
+    is_batch_norm = name == "NativeBatchNormBackward0" and node._saved_training
+    if not (is_batch_norm or name == "NativeLayerNormBackward0"):
         return None
     saved = (node._raw_saved_result1, node._raw_saved_result2)
     kept = [getattr(each, "data", None) for each in saved]
-    plain = all(isinstance(t, Tensor) and t.shape == output.shape[1:2] for t in kept)
-    return kept if plain else None
+    # Saved-tensor hooks may have packed them into anything.
+    plain = all(getattr(each, "unpack_hook", True) is None for each in saved)
+    return kept if plain and all(isinstance(each, Tensor) for each in kept) else None
 
 
 @cache
 def check_private_names() -> None:
     """Raise unless this torch has them all. A renamed one could otherwise give wrong readings."""
     try:
-        layer, marker = nn.Conv1d(1, 1, 3, padding=2, device="meta"), torch.empty(0)
+        layer, marker = nn.Linear(1, 1, device="meta"), torch.empty(0)
         own_parameters(layer)["bias"] = marker
         replace_buffers(layer, own_buffers(layer) | {"extra": marker})
-        sound = layer.bias is layer.extra is marker and explicit_padding(layer) == [2, 2]
-        if sound and convolves_plainly(layer):
+        with torch.inference_mode(False), torch.enable_grad():
+            node: Any = torch.ones(3, requires_grad=True).neg().grad_fn
+        sound = list(gradient_forms(node)[0].shape) == [3] and node(torch.ones(3)).sum() == -3
+        if sound and layer.bias is layer.extra is marker:
+            is_transformed()
             return
-    except AttributeError:
+    except (AttributeError, TypeError):
         pass
     raise NoisebatchError(
         f"noisebatch cannot measure with torch {torch.__version__}, whose internals have changed; "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from noisebatch.tensors.norms import widen
+from noisebatch.tensors.norms import squared_norm, widen
 from noisebatch.tensors.sandbox import gradient_of
 
 
@@ -91,3 +91,18 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def sharded_norms(tensors: Sequence[Any]) -> Tensor:
+    """The norms of tensors that are spread over all ranks. Every rank must call this."""
+    squares = []
+    for tensor in tensors:
+        sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+        squares.append(squared_norm(tensor.to_local()) * shards / distributed.get_world_size())
+    distributed.all_reduce(message := torch.stack(squares))
+    return message.sqrt()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from noisebatch.data.batch import Batch
 from noisebatch.errors import is_out_of_memory
 from noisebatch.noise.engines.one_pass import OnePass
-from noisebatch.noise.layout.discovery import Planner
-from noisebatch.noise.loss_weights import LossWeight
+from noisebatch.noise.layout.planner import Planner
+from noisebatch.tensors.loss_weights import LossWeight
+from noisebatch.noise.inventory import Inventory
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.tensors.device import Scale, loss_scale
 from noisebatch.tensors.nested import map_tensors
@@ -72,6 +73,10 @@ class Objective:
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self._scaler, self._planner = scaler, Planner()
         self._attempted = 0  # the size of the latest chunk
+
+    @cached_property
+    def _inventory(self) -> Inventory:
+        return Inventory(self.model, self.parameters)
 
     @property
     def scale(self) -> Scale:
@@ -149,17 +154,21 @@ class Objective:
         if not self.chunks.separable or batch.size > (self.chunks.size or batch.size):
             return None
         self._attempted = batch.size
-        pair, parameters = (batch.inputs, batch.targets), self.parameters
-        plan = self._planner.plan_for(self.model, pair, partial(self._scaled_losses, PLAIN), 0)
-        taps = plan if plan.tappable else None
-        with closing(OnePass(self.model, parameters, blocks, taps, several_losses=True)) as shares:
+        model, planner, parameters = self.model, self._planner, self.parameters
+        with closing(
+            OnePass(model, self._inventory, planner, blocks, True, set(parameters))
+        ) as seen:
             outputs, loss, weight = self._forward(batch.inputs, batch.targets)
-            weighted = isinstance(weight, Tensor) and weight != batch.targets.numel()
-            shares.listen()
-            backward(loss)
-            if weighted or shares.missed:
+            if isinstance(weight, Tensor) and weight != batch.targets.numel():
                 return None
-            stacked = {parameter: shares.formed_shares(parameter) for parameter in parameters}
+            if seen.interceptor.met_unknown:
+                planner.search(model, loss, [batch.size])
+            seen.listen(blocks, take_shares=True)
+            backward(loss)
+            found = {parameter: seen.formed_shares(parameter) for parameter in parameters}
+        stacked = {parameter: rows for parameter, rows in found.items() if rows is not None}
+        if len(stacked) < len(parameters):
+            return None
         factors = batch.size / torch.tensor(blocks.sizes, dtype=torch.float64)
         watchers.show(outputs, batch.targets)
         self.grad_evals += batch.size
@@ -204,10 +213,12 @@ class Objective:
             for term, outputs, loss, weight in stack.enter_context(closing(self._run(terms, pair))):
                 if first is None:
                     first = loss.detach(), (weight / whole_size if whole_size else 1.0)
-                    if begin_backward:
-                        begin_backward(chunk.size / (whole_size or chunk.size), first[1])
                     watchers.show(outputs, chunk.targets)
-                backward(loss * (term.coefficient * first[1] * scale))
+                loss = loss * (term.coefficient * first[1] * scale)
+                if begin_backward:
+                    begin_backward(loss, chunk.size / (whole_size or chunk.size), first[1])
+                    begin_backward = None
+                backward(loss)
         self.grad_evals += chunk.size * len(terms)
         assert first is not None
         return first

@@ -38,7 +38,8 @@ def rehearse(
         warnings.filterwarnings("error", "Using a target size")
         batch = first_examples(data.splits, TRIAL_EXAMPLES, weights[0])
         example_bytes = _activation_bytes(model, task, batch) / batch.size
-        objective.backward(batch, watchers=Watchers(meter.for_rehearsal()))
+        objective.backward(batch, watchers=Watchers(trial := meter.for_rehearsal()))
+        trial.read()
 
     if min(largest_batch, data.population or math.inf) < data.smallest_batch:
         each = "two examples, for BatchNorm" if data.coupled else "an example"
@@ -49,7 +50,7 @@ def rehearse(
     summed = getattr(task.criterion, "reduction", None) == "sum"
     if summed and (asked is not None or data.ranks.count > 1):
         raise InputError("device.chunk_size and device=ddp need a loss that is a mean, not a sum")
-    coupled = data.coupled or bool(meter.planner.plan and meter.planner.plan.mixes_examples)
+    coupled = data.coupled or meter.planner.mixes_examples
     free = task.is_plain_mean and not coupled  # chunks would change nothing but rounding
     may_shrink = asked is not None or not (coupled or summed)
     size = min(filter(None, (asked, saved)), default=None)
@@ -63,9 +64,9 @@ def rehearse(
             )
     elif size is None:
         size = _fitting_size(weights, example_bytes, meter.micro_batch, free)
-    # Once a replay is needed, running the micro-batches once each beats running them twice.
-    replays = meter.engine == "loop" or bool(meter.replayed)
-    return ChunkPlan(size, may_shrink, meter.micro_batch, free and replays, free and not replays)
+    # Where chunks are free, a pass for each micro-batch beats both a replay and an estimate.
+    apart = meter.engine == "loop" or bool(meter.unread)
+    return ChunkPlan(size, may_shrink, meter.micro_batch, free and apart, free and not apart)
 
 
 def _fitting_size(weights: list[Tensor], example_bytes: float, micro_batch: int, free: bool) -> int:

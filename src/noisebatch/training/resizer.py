@@ -36,7 +36,10 @@ class BatchResizer(Callback):
 
     def measure(self, scale: Scale) -> Reading | None:
         """How far the micro-batches' gradients lay apart. None if the step was not split."""
-        reading = self.meter.read(scale, self.data.population, self.data.ranks)
+        data = self.data
+        reading = self.meter.read(
+            scale, data.population, data.ranks, examples=self.decider.batch_size
+        )
         return reading and replace(reading, curvature=self._probe)
 
     def resize(self, reading: Reading | None) -> dict[str, float]:

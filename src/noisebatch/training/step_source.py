@@ -48,8 +48,6 @@ class StepSource(Source):
     def full(self, weights: ByParameter) -> Any:
         objective, data = self._objective, self._data
         assert data.population is not None
-        if self._meter is not None:
-            self._meter.calibration.drop_pair()
         with state_restored(objective.model), weights_swapped(weights):
             epoch = partial(data.one_epoch, self._draw.size, self.parameters[0])
             return objective.backward_over(epoch, data.population, PLAIN, NOBODY)

@@ -14,7 +14,6 @@ from noisebatch.control.base import A_CONTROLLER
 from noisebatch.errors import InputError
 from noisebatch.integrations.lightning.monitor import NoiseMonitor, do_nothing, loader_batch_size
 from noisebatch.integrations.step_gain import StepGain
-from noisebatch.noise.layout.axes import BatchLayout
 from noisebatch.tensors.norms import total_norm
 from noisebatch.tensors.private import unscales_in_its_step
 
@@ -111,9 +110,8 @@ class AdaptiveBatch(NoiseMonitor):
         setup = [loader_batch_size(trainer), super()._batches_in_step(trainer)]
         if setup != self._setup:
             self._setup = setup
-            plan = self.meter.planner.plan
-            layout = plan.batch if plan else BatchLayout.candidates(batch)[0]
-            self._begin(layout.count(batch) * super()._batches_in_step(trainer))
+            examples, *_ = self.meter.planner.readings_of(batch, self.batch_axis)[1].values()
+            self._begin(examples * super()._batches_in_step(trainer))
             self.decider.serve(self._job(trainer))
         self._step_gain.set(self.decider.gain((self._held_windows + 1) * self._start))
 

@@ -133,8 +133,8 @@ class NoiseMonitor(Callback):
         )
         self._begin_backward = self._pass.enter_context(watching)
 
-    def on_before_backward(self, trainer: Trainer, *_: Any) -> None:
-        self._begin_backward(1 / trainer.accumulate_grad_batches)
+    def on_before_backward(self, trainer: Trainer, _: LightningModule, loss: Tensor) -> None:
+        self._begin_backward(loss, 1 / trainer.accumulate_grad_batches)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_pass()

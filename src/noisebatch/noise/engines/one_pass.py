@@ -1,138 +1,184 @@
 """The one-pass engine: every micro-batch's squared share, out of the ordinary backward pass."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
-from noisebatch.noise.engines.taps import Tap, tapped
-from noisebatch.noise.layout.axes import RowLayout
-from noisebatch.noise.layout.discovery import Plan
-from noisebatch.noise.rules.base import LayerCall
-from noisebatch.noise.shares import Shares, Stacked, norms_of_sum
-from noisebatch.tensors.norms import squared_norm
+from noisebatch.noise.engines.carrying import Carrier
+from noisebatch.noise.engines.interception import Interceptor
+from noisebatch.noise.engines.ledger import Entry, of_whole, settle
+from noisebatch.noise.engines.origins import Form
+from noisebatch.noise.engines.recurrent import Slicer
+from noisebatch.noise.engines.taps import Tap
+from noisebatch.noise.inventory import Inventory
+from noisebatch.noise.layout.axes import Regular, RowLayout
+from noisebatch.noise.layout.planner import Planner
+from noisebatch.noise.rules.base import Call
+from noisebatch.noise.shares import Reduced
+from noisebatch.tensors.graph import edge_of, nodes_behind
+from noisebatch.tensors.norms import norm, widen
 from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.private import compiler_is_loaded, unintercepted
 
-_ANY_ROWS = RowLayout(0, "outer")
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled models eagerly: taps and slices would make them compile again."""
+    with ExitStack() as stack:
+        if compiler_is_loaded():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 class OnePass:
     """Listens to the forward and backward passes over one batch.
 
-    Each parameter's gradient is checked to have come from taps alone. A parameter that fails the
-    check lands in `missed`, to be measured by replay. With one micro-batch no tap is needed.
-
-    Args:
-        plan: where each layer's examples lie, or None to tap nothing.
-        several_losses: more than one backward pass will add to the same shares.
+    Attributes:
+        arrived: the norm of each parameter's gradient in this pass.
+        norms, totals: the norms of its shares, and of their sum. Where that is not the gradient,
+            some of the gradient has passed no tap.
+        penalized: parameters whose gradient also has a part that all examples have in common.
+        repeated: parameters that get their gradient in several pieces. The pass adds to it.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        parameters: Sequence[Tensor],
-        micro_batches: Partition,
-        plan: Plan | None,
-        several_losses: bool,
+        inventory: Inventory,
+        planner: Planner,
+        split: Partition,
+        tapping: bool,
+        repeated: set[Tensor],
     ) -> None:
-        self._listening = False  # gradients that the loss takes for its own use do not count
+        self.split, self.repeated = split, repeated
+        self.arrived: dict[Tensor, Tensor] = {}
         self.norms: dict[Tensor, Tensor] = {}
-        self.missed: set[Tensor] = set()
-        self.plan_is_stale = False
-        # ‖gradient‖² of the missed parameters, where a single backward call gave all of it.
-        self.missed_squares: dict[Tensor, Tensor] = {}
-        self._micro_batches, self._several_losses = micro_batches, several_losses
-        self._layouts, self._reused = (plan.rows, plan.reused) if plan else ({}, frozenset())
-        self._shares: defaultdict[Tensor, list[Shares]] = defaultdict(list)
-        self._stand_ins: dict[Tensor, Tensor] = {}
-        self._from_taps: dict[Tensor, Tensor] = {}
-        self._seen: set[Tensor] = set()
-        self._parameters = set(parameters)
-        self._undo = ExitStack()
-        for parameter in parameters:
-            self._undo.callback(parameter.register_hook(partial(self._arrive, parameter)).remove)
-        if plan is not None and len(micro_batches) > 1:
-            self._undo.enter_context(tapped(model, self))
+        self.totals: dict[Tensor, Tensor] = {}
+        self.penalized: set[Tensor] = set()
+        self._inventory, self._planner, self._undo = inventory, planner, ExitStack()
+        self._entries = defaultdict[Tensor, list[Entry]](list)
+        self._pieces: dict[Tensor, Tensor] = {}
+        self._listening = self._taking_shares = False
+        slicer = Slicer(split, self._take_reduced)
+        self.interceptor = Interceptor(inventory, planner.layouts, self, slicer)
+        if inventory.is_sharded:
+            for sharded, whole in inventory.gathered.items():
+                self._hook(sharded, whole)
+            if not inventory.gathered:
+                inventory.await_gathering(model, self._hook, self._undo)
+        else:
+            for parameter in inventory.parameters:
+                self._hook(parameter, parameter)
+        if tapping:
+            self._undo.callback(slicer.close)
+            self._undo.enter_context(uncompiled())
+            self._undo.enter_context(self.interceptor)
 
-    def listen(self) -> None:
-        """Call just before the backward pass."""
-        self._listening = True
+    def listen(self, split: Partition, take_shares: bool) -> None:
+        """Call just before the backward pass. Gradients that the loss took itself do not count."""
+        self.split, self._listening, self._taking_shares = split, True, take_shares
+        for penalty in self.interceptor.penalties:
+            nodes = nodes_behind(edge_of(penalty)[0])
+            self.penalized.update(node.variable for node in nodes if hasattr(node, "variable"))
 
     def close(self) -> None:
         self._undo.close()
-        self._stand_ins.clear()
-        for parameter in list(self._shares):
-            self._take_norms(parameter)
+        self._listening = self._taking_shares = False
+        self.interceptor.penalties.clear()
+        while self._pieces:
+            self._settle(*self._pieces.popitem())
+        self._entries.clear()
 
-    def formed_shares(self, parameter: Tensor) -> Tensor:
-        """All shares, stacked. They are kept until `close` if there are `several_losses`."""
-        count = len(self._micro_batches)
-        parts = [part.block(slice(0, count)) for part in self._shares.pop(parameter, ())]
-        first, *others = parts or [parameter.new_zeros(count, *parameter.shape)]
-        return sum(others, first).to(parameter.dtype)
+    def formed_shares(self, parameter: Tensor) -> Tensor | None:
+        """All shares of a `repeated` parameter, stacked. None if they are not all its gradient."""
+        count, entries = len(self.split), self._entries.pop(parameter, [])
+        if (gradient := self._pieces.pop(parameter, None)) is None:
+            return parameter.new_zeros(count, *parameter.shape)
+        if count == 1:
+            return gradient.to_dense()[None].to(parameter.dtype)
+        if not entries or any(isinstance(entry.shares, Reduced) for entry in entries):
+            return None
+        first, *others = (of_whole(parameter, e).shares.block(slice(0, count)) for e in entries)
+        stacked = sum(others, first)
+        is_all = norm(stacked.sum(0) - gradient) <= 0.02 * norm(stacked)
+        return stacked.to(parameter.dtype) if is_all else None
 
-    def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
-        """Where several taps share a parameter, an alias of it collects their sum."""
-        if tap.name not in self._reused:
-            return parameter
-        if parameter not in self._stand_ins:
-            alias = self._stand_ins[parameter] = parameter.view_as(parameter)
-            alias.register_hook(partial(self._from_taps.__setitem__, parameter))
-        return self._stand_ins[parameter]
-
-    def gradients(self, tap: Tap, inputs: Tensor, output_grads: Tensor) -> list[Tensor]:
-        micro_batches, row_dims = self._micro_batches, len(tap.row_shape)
-        layout = self._layouts.get(tap.key)
-        if layout is None or not layout.fits(tap.row_shape, micro_batches.examples):
-            # The gradient is still needed, so treat all rows as one example.
-            self.plan_is_stale |= tap.key not in self._layouts
-            self.missed.update(tap.parameters.values())
-            micro_batches, layout, row_dims = Partition(1, 1), _ANY_ROWS, row_dims + 1
-            inputs, output_grads = inputs[None], output_grads[None]
-        call = LayerCall(
-            tap.layer,
-            layout.arrange(inputs, row_dims, micro_batches.examples),
-            layout.arrange(output_grads, row_dims, micro_batches.examples),
-            micro_batches,
-            tap.kept,
-            tap.feeds_batch_norm,
+    def hear(self, tap: Tap, inputs: Tensor | None, grads: Tensor) -> Mapping[str, Tensor]:
+        layout, split, row_dims = self._layout_of(tap), self.split, len(tap.row_shape)
+        counts = layout is not None
+        if layout is None:
+            if tap.rerun is None:
+                return {}
+            # The gradient is still needed, so take all rows as one example.
+            layout, split = Regular(0, "outer"), Partition(1, 1)
+            if not row_dims:
+                inputs, grads, row_dims = None if inputs is None else inputs[None], grads[None], 1
+        trained, is_read = self._inventory.names, lambda tap: self._layout_of(tap) is not None
+        carriers = {n: Carrier(edge, tap.closed, trained, is_read) for n, edge in tap.edges.items()}
+        wanted = {
+            name: tap.arguments.get(name, grads)
+            for name in tap.origins
+            if tap.rerun or name not in carriers or carriers[name].parameters
+        }
+        if not wanted:
+            return {}
+        arguments = tap.arguments | {"input": inputs}
+        call = Call(
+            arguments, grads, row_dims, layout, tap.selection, split, tap.kept, tap.feeds_batch_norm
         )
-        gradients = []
-        for slot, parameter in tap.parameters.items():
-            shares = tap.rule.weight(call) if slot == "weight" else tap.rule.bias(call)
-            gradients.append(total := shares.total().to(parameter.dtype))
-            if tap.name not in self._reused:
-                self.plan_is_stale |= parameter in self._from_taps
-                # While it is held here, autograd cannot add another gradient to it in place.
-                self._from_taps[parameter] = total
-            if self._listening and parameter in self._parameters:
-                self._shares[parameter].append(shares)
+        found, gradients = tap.rule.shares(call, wanted), {}
+        for name, weight in wanted.items():
+            if tap.rerun:
+                gradients[name] = found[name].total().to(weight.dtype)
+            if counts and name in carriers:
+                for parameter, shares in carriers[name].carry(found[name], len(split)).items():
+                    self._entries[parameter].append(Entry(Form.WHOLE, shares))
+            elif counts:
+                parameter, form = tap.origins[name]
+                self._entries[parameter].append(Entry(form, found[name], gradients.get(name)))
         return gradients
 
+    def _layout_of(self, tap: Tap) -> RowLayout | None:
+        layout = self._planner.layouts.get(tap.key) if self._taking_shares else None
+        if layout is None or layout.fits(tap.row_shape, self.split.examples, tap.selection):
+            return layout
+        self._planner.forget(tap.key)
+        return None
+
+    def _take_reduced(self, parameter: Tensor, norms: Tensor, total: Tensor) -> None:
+        if self._taking_shares and len(norms) == len(self.split):
+            self._entries[parameter].append(Entry(Form.WHOLE, Reduced(norms, total), total))
+
+    def _hook(self, parameter: Tensor, receiver: Tensor) -> None:
+        self._undo.callback(receiver.register_hook(partial(self._arrive, parameter)).remove)
+
     def _arrive(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        """Autograd has summed all that this backward call gives to the parameter."""
-        from_taps = self._from_taps.pop(parameter, None)
         if gradient is None or not self._listening:
             return
-        if len(self._micro_batches) == 1:
-            # The gradient may become `.grad`, which the next backward call adds to in place.
-            whole = gradient.to_dense().clone() if self._several_losses else gradient.to_dense()
-            self._shares[parameter].append(Stacked(whole[None]))
-        elif from_taps is None or gradient.is_sparse or from_taps.data_ptr() != gradient.data_ptr():
-            self.missed.add(parameter)
-        if self._several_losses:
-            return
-        if parameter in self._seen:  # reentrant checkpointing runs backward calls of its own
-            self.missed.add(parameter)
-            self.missed_squares.pop(parameter, None)
-        elif parameter in self.missed:
-            self.missed_squares[parameter] = squared_norm(gradient)
-        self._seen.add(parameter)
-        self._take_norms(parameter)
+        with unintercepted(), torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
+            if parameter in self.repeated:
+                earlier = self._pieces.get(parameter)
+                self._pieces[parameter] = (
+                    widen(gradient).clone() if earlier is None else earlier + gradient
+                )
+            elif parameter in self.arrived:  # a reentrant checkpoint runs backward calls of its own
+                self.repeated.add(parameter)
+                self.norms.pop(parameter, None)
+                self.totals.pop(parameter, None)
+                self._entries.pop(parameter, None)
+            else:
+                self._settle(parameter, gradient)
 
-    def _take_norms(self, parameter: Tensor) -> None:
-        parts = self._shares.pop(parameter, None)
-        if parts and parameter not in self.missed:
-            self.norms[parameter] = norms_of_sum(parts, len(self._micro_batches), parameter.numel())
+    def _settle(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.arrived[parameter] = size = norm(gradient)
+        entries = self._entries.pop(parameter, None)
+        if not entries:
+            return
+        if len(entries) == 1 and entries[0].total is gradient:
+            self.norms[parameter], self.totals[parameter] = entries[0].shares.norms(), size
+        elif (settled := settle(parameter, entries, len(self.split))) is not None:
+            self.norms[parameter], self.totals[parameter] = settled

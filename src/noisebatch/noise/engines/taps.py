@@ -1,125 +1,104 @@
-"""Taps: a view of each layer's inputs and output gradients during an ordinary backward pass.
+"""Taps: a view of one operation's input and output gradient during the ordinary backward pass.
 
-A tapped layer runs with its parameters detached. An identity function on its output receives the
-output gradient, and supplies the parameters' gradients in autograd's place.
+A tap is an identity function on the output. Where its rule replaces the gradient, the operation
+runs with its weights detached, and the tap supplies their gradients in autograd's place.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from noisebatch.errors import InputError
-from noisebatch.noise.rules.base import Rule, rule_for
-from noisebatch.noise.rules.normalization import uses_batch_statistics
-from noisebatch.tensors.private import compiler_is_loaded, own_parameters
-
-TapKey = tuple[str, int]  # the layer's name, and how many dimensions of rows it was given
-
-
-@dataclass
-class Tap:
-    """One call of a tapped layer."""
-
-    name: str
-    layer: nn.Module
-    rule: Rule
-    row_shape: torch.Size
-    parameters: dict[str, Tensor]
-    kept: Any  # what the rule keeps from the forward pass
-    feeds_batch_norm: bool = False
-
-    @property
-    def key(self) -> TapKey:
-        return self.name, len(self.row_shape)
-
-    def note_batch_norm(self) -> None:
-        self.feeds_batch_norm = True
+from noisebatch.noise.engines.origins import Origin
+from noisebatch.noise.layout.axes import Selection
+from noisebatch.noise.rules.base import Arguments, Rule
+from noisebatch.tensors.graph import Edge, Gradients, Node, is_custom
+from noisebatch.tensors.private import unintercepted
 
 
 class Listener(Protocol):
-    def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
-        """The tensor that receives a tap's gradient for this parameter."""
-
-    def gradients(self, tap: Tap, inputs: Tensor, output_grads: Tensor) -> Sequence[Tensor | None]:
-        """The gradients of `tap.parameters`."""
+    def hear(self, tap: "Tap", inputs: Tensor | None, grads: Tensor) -> Mapping[str, Tensor]:
+        """Take the tap's shares. Returns its weights' gradients, if it replaces them."""
 
 
-class SecondOrderError(InputError):
-    """A tap cannot give the gradient of a gradient."""
+@dataclass(eq=False)
+class Tap:
+    """One call of an operation on weights.
+
+    Attributes:
+        key: the same for every call that shares its layout.
+        origins: of the arguments that are weights.
+        edges: where the shares of computed weights are carried back from, as far as `closed`.
+        is_tentative: it met only constants, so it may have met no examples.
+        rerun: for a tap that replaces gradients, the operation on another input and weights.
+    """
+
+    key: Hashable
+    rule: Rule
+    listener: Listener
+    arguments: Arguments
+    origins: dict[str, Origin]
+    edges: dict[str, Edge]
+    row_shape: torch.Size
+    selection: Selection | None
+    is_tentative: bool = False
+    closed: frozenset[Edge] = field(default_factory=frozenset)
+    rerun: Callable[[Tensor | None, Mapping[str, Tensor]], Tensor] | None = None
+    kept: Any = None
+    feeds_batch_norm: bool = False
+
+    def attach(self, output: Tensor, inputs: Tensor | None, in_place: bool = False) -> Tensor:
+        weights = [self.arguments[name] for name in self.origins] if self.rerun else []
+        if inputs is not None and not weights:
+            inputs = inputs.detach()
+        tapped: Tensor = _Identity.apply(output, inputs, self, in_place, *weights)
+        return tapped
 
 
-class _TapFunction(torch.autograd.Function):
+def tap_at(node: Node) -> Tap | None:
+    return getattr(node, "tap", None) if is_custom(node) else None
+
+
+class _Identity(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, inputs: Tensor, tap: Tap, listener: Listener, *stand_ins: Tensor
+        ctx: Any, output: Tensor, inputs: Tensor | None, tap: Tap, in_place: bool, *_: Tensor
     ) -> Tensor:
-        ctx.tap, ctx.listener = tap, listener
+        ctx.tap = tap
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(inputs)
-        # Returning `output` itself would make a view, which forbids in-place activations.
-        return output.detach()
+        if in_place:
+            ctx.mark_dirty(output)
+        # Returning `output` unchanged would make a view, which forbids in-place activations.
+        return output if in_place else output.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise SecondOrderError(
-                f"the loss now differentiates a gradient of {ctx.tap.name!r} (create_graph=True); "
-                "measure it with engine='loop'"
-            )
-        (inputs,), (output_grads,) = ctx.saved_tensors, grads
-        gradients = ctx.listener.gradients(ctx.tap, inputs, output_grads)
-        return output_grads, None, None, None, *gradients
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        tap, (grads,) = ctx.tap, gradients
+        if grads is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (inputs,) = ctx.saved_tensors
+        with unintercepted(), torch.autocast(grads.device.type, enabled=False):
+            if not torch.is_grad_enabled():
+                found = tap.listener.hear(tap, inputs, grads)
+                return grads, None, None, None, *(found[name] for name in tap.origins if tap.rerun)
+            if tap.rerun is None:
+                return grads, None, None, None
+            for_inputs, *for_weights = _differentiable_gradients(tap, inputs, grads)
+        return None, for_inputs, None, None, *for_weights
 
 
-def _tapped_forward(
-    name: str, layer: nn.Module, rule: Rule, listener: Listener, *args: Any, **kwargs: Any
-) -> Any:
-    forward, slots = type(layer).forward, own_parameters(layer)
-    inputs = args[0] if args else next(iter(kwargs.values()))
-    if uses_batch_statistics(layer) and (source := getattr(inputs.grad_fn, "tap", None)):
-        source.note_batch_norm()
-    trained = {
-        slot: parameter
-        for slot in ("weight", "bias")
-        if (parameter := slots.get(slot)) is not None and parameter.requires_grad
-    }
-    plain_inputs = type(inputs) in (Tensor, nn.Parameter) and inputs.layout == torch.strided
-    if not (trained and torch.is_grad_enabled() and plain_inputs and inputs.numel()):
-        return forward(layer, *args, **kwargs)
-    slots.update({slot: parameter.detach() for slot, parameter in trained.items()})
-    try:
-        output = forward(layer, *args, **kwargs)
-    finally:
-        slots.update(trained)
-    row_shape = output.shape[: rule.row_dims(layer, output)]
-    tap = Tap(name, layer, rule, row_shape, dict(trained), rule.keep(output))
-    stand_ins = [listener.stand_in(tap, parameter) for parameter in trained.values()]
-    return _TapFunction.apply(output, inputs.detach(), tap, listener, *stand_ins)
-
-
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """Run compiled models eagerly: taps and slices would make them compile again."""
-    with ExitStack() as stack:
-        if compiler_is_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
-
-
-@contextmanager
-def tapped(model: nn.Module, listener: Listener) -> Iterator[None]:
-    """Tap every layer that has a rule. Keep this open through the backward pass."""
-    layers = [(name, layer, rule_for(layer)) for name, layer in model.named_modules()]
-    ruled = [(name, layer, rule) for name, layer, rule in layers if rule is not None]
-    for name, layer, rule in ruled:
-        vars(layer)["forward"] = partial(_tapped_forward, name, layer, rule, listener)
-    try:
-        with uncompiled():
-            yield
-    finally:
-        for _, layer, _ in ruled:
-            del vars(layer)["forward"]
+def _differentiable_gradients(tap: Tap, inputs: Tensor | None, grads: Tensor) -> Gradients:
+    """Under `create_graph`, gradients must depend on the real weights, not on detached ones."""
+    assert tap.rerun is not None
+    # Aliases, so that the gradient stops here and the parameters' hooks stay silent.
+    weights = {name: tap.arguments[name].view_as(tap.arguments[name]) for name in tap.origins}
+    inputs = None if inputs is None else inputs.view_as(inputs)
+    moving = [inputs] if inputs is not None and inputs.requires_grad else []
+    is_narrow = grads.element_size() < 4
+    with torch.autocast(grads.device.type, grads.dtype if is_narrow else None, enabled=is_narrow):
+        output = tap.rerun(inputs, weights)
+    found = torch.autograd.grad(output, [*moving, *weights.values()], grads, create_graph=True)
+    return found if moving else (None, *found)

@@ -1,222 +1,222 @@
-"""Finds by experiment which axis holds the examples, in the batch and in every layer.
+"""Finds which rows belong to which example, from the graph that a step has just built.
 
-The model runs twice on the same random stream, the second time with half of the examples
-replaced. An axis holds the examples if the rows of the other half stayed as they were.
+The loss's rows for half of the examples are marked with NaN, which is sent backwards; then those
+of the other half. An axis holds the examples if each mark stayed in its own half. Unlike a number,
+NaN also passes weights that are still zero.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from noisebatch.noise.engines.taps import SecondOrderError, Tap, TapKey, tapped, uncompiled
-from noisebatch.noise.layout.axes import BatchLayout, RowLayout
-from noisebatch.noise.loss_weights import LossWeight
-from noisebatch.noise.rules.normalization import freeze_batch_statistics
-from noisebatch.tensors.nested import tensors_in
-from noisebatch.tensors.norms import widen
-from noisebatch.tensors.sandbox import Losses, backward, sandbox
+from noisebatch.noise.engines.taps import Tap, tap_at
+from noisebatch.noise.layout.axes import Regular, RowLayout, row_layouts, spread
+from noisebatch.tensors.graph import (
+    Edge,
+    Gradients,
+    Node,
+    differentiate,
+    edge_of,
+    filled,
+    is_custom,
+    nodes_behind,
+    propagate,
+    shape_of,
+    within_backward,
+)
 
-LOSS = "<loss>"
-TOLERANCE = 1e-4
-HALF_PRECISION_TOLERANCE = 5e-2
-LONGEST_WAIT = 100  # passes between two experiments
+DEEPEST_REDUCTION = 3  # how many means in a row may lie between the examples and the loss
+Marks = list[Tensor]  # for each axis of a tap's rows, the indices that a mark reached
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What the experiment found.
+@dataclass
+class Findings:
+    """Each tap's layout, or None if no axis holds its examples. One not reached is absent.
 
     Attributes:
-        rows: each layer's layout; None if no axis holds its examples. A layer that the experiment
-            did not reach, or did not move, is absent.
-        tappable: False if the loss differentiates a gradient, which taps cannot follow.
-        mixes_examples: some layer's inputs depend on more than one example.
-        reused: the layers whose parameters take part in more than one call.
+        objections: taps without a layout, though they met more than constants.
+        mixes_examples: some row's gradient comes from several examples.
+        is_plain: some tap has the examples on an axis of their own.
     """
 
-    batch: BatchLayout
-    rows: dict[TapKey, RowLayout | None]
-    tappable: bool = True
+    layouts: dict[Hashable, RowLayout | None] = field(default_factory=dict)
+    objections: int = 0
+    separate_calls: int = 0
     mixes_examples: bool = False
-    reused: frozenset[str] = frozenset()
+    is_plain: bool = False
+
+    @property
+    def doubt(self) -> tuple[bool, int, bool]:
+        return not self.separate_calls, self.objections, not self.is_plain
+
+    def absorb(self, other: "Findings") -> None:
+        self.layouts = other.layouts | self.layouts
+        self.objections += other.objections
+        self.separate_calls += other.separate_calls
+        self.mixes_examples |= other.mixes_examples
+        self.is_plain |= other.is_plain
 
 
-@dataclass(frozen=True)
-class _Trace:
-    """One number for each row of a layer's inputs and output gradients."""
-
-    inputs: Tensor
-    grads: Tensor
-    grad_tolerance: float
-
-
-def _fingerprint(tensor: Tensor, row_shape: torch.Size) -> Tensor:
-    rows = widen(tensor).reshape(*row_shape, -1)
-    generator = torch.Generator().manual_seed(0)
-    direction = torch.randn(rows.shape[-1], generator=generator, device="cpu").to(rows)
-    return (rows @ direction).cpu().double()
-
-
-class _Recorder:
-    def __init__(self) -> None:
-        self.traces: defaultdict[TapKey, list[_Trace]] = defaultdict(list)
-        self.users: defaultdict[Tensor, list[str]] = defaultdict(list)
-
-    def stand_in(self, tap: Tap, parameter: Tensor) -> Tensor:
-        return parameter
-
-    def gradients(self, tap: Tap, inputs: Tensor, output_grads: Tensor) -> list[None]:
-        tolerance = HALF_PRECISION_TOLERANCE if output_grads.element_size() < 4 else TOLERANCE
-        prints = (_fingerprint(tensor, tap.row_shape) for tensor in (inputs, output_grads))
-        self.traces[tap.key].append(_Trace(next(prints), next(prints), tolerance))
-        for parameter in tap.parameters.values():
-            self.users[parameter].append(tap.name)
-        return [None] * len(tap.parameters)
-
-
-def _record(model: nn.Module, losses: Losses, batch: Any) -> _Recorder:
-    recorder = _Recorder()
-    with sandbox(model), tapped(model, recorder), LossWeight() as entropies:
-        freeze_batch_statistics(model)
-        for loss in losses(batch):
-            backward(loss)
-    for scores, targets in entropies.rows:
-        by_row = scores.detach().movedim(min(1, scores.ndim - 1), -1).nan_to_num(neginf=0)
-        rows = _fingerprint(by_row, targets.shape) + targets.clamp(min=-1).cpu()
-        recorder.traces[LOSS, rows.ndim].append(_Trace(rows, torch.zeros_like(rows), TOLERANCE))
-    return recorder
-
-
-def _stayed(before: Tensor, after: Tensor, tolerance: float, up_to_scale: bool = False) -> bool:
-    if up_to_scale and before.any() and after.any():  # a weighted mean's divisor changes
-        before, after = before / before.norm(), after / after.norm()
-    return bool((after - before).norm() <= tolerance * before.norm())
-
-
-@dataclass(frozen=True)
-class _Verdict:
-    layouts: list[RowLayout] | None  # None if nothing moved, so that nothing was learnt
-    inputs_mixed: bool = False
-    grads_mixed: bool = False
-
-
-def _judge(before: _Trace, after: _Trace, kept: Tensor) -> _Verdict:
-    if before.inputs.shape != after.inputs.shape:
-        return _Verdict([])
-    candidates = RowLayout.candidates(before.inputs.shape, len(kept))
-
-    def passing(old: Tensor, new: Tensor, tolerance: float, scaled: bool) -> list[RowLayout] | None:
-        if _stayed(old, new, tolerance, scaled) or not old.isfinite().all():
-            return None
-
-        def others(rows: Tensor, layout: RowLayout) -> Tensor:
-            return layout.arrange(rows, rows.ndim, len(kept))[kept]
-
-        return [c for c in candidates if _stayed(others(old, c), others(new, c), tolerance, scaled)]
-
-    by_inputs = passing(before.inputs, after.inputs, TOLERANCE, False)
-    by_grads = passing(before.grads, after.grads, before.grad_tolerance, True)
-    if by_inputs is None:  # the same for all examples, as positions are
-        return _Verdict(by_grads if candidates else [])
-    by_both = [layout for layout in by_inputs if layout in (by_grads or by_inputs)]
-    return _Verdict(by_both or by_inputs, inputs_mixed=not by_inputs, grads_mixed=by_grads == [])
-
-
-def _test_layout(
-    model: nn.Module, losses: Losses, batch: Any, layout: BatchLayout
-) -> tuple[Plan, int]:
-    """The plan if the batch has this layout, and how many signs speak against it."""
-    count = layout.count(batch)
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
-    replaced, donors = order[: count // 2], order[count - count // 2 :]
-    same = torch.arange(count, device="cpu")
-    altered = same.index_put((replaced,), donors)
-    first, second = (_record(model, losses, layout.take(batch, i)) for i in (same, altered))
-    before, after = first.traces, second.traces
-    reused = frozenset(name for names in first.users.values() if len(names) > 1 for name in names)
-    rows: dict[TapKey, RowLayout | None] = {}
-    objections, mixed = 0, False
-    for key, traces in before.items():
-        if len(traces) != len(after[key]):
-            rows[key] = None
-            continue
-        verdicts = [_judge(*pair, altered == same) for pair in zip(traces, after[key], strict=True)]
-        objections += sum(verdict.inputs_mixed + verdict.grads_mixed for verdict in verdicts)
-        mixed |= any(verdict.inputs_mixed for verdict in verdicts)
-        if options := [verdict.layouts for verdict in verdicts if verdict.layouts is not None]:
-            rows[key] = next((o for o in options[0] if all(o in each for each in options)), None)
-    # Rows may be shuffled on the way, but where the loss keeps them apart, the layout is right.
-    if any(name == LOSS and found for (name, _), found in rows.items()):
-        objections = 0
-    return Plan(layout, rows, mixes_examples=mixed, reused=reused), objections
-
-
-def _order_matters(model: nn.Module, losses: Losses, batch: Any, layout: BatchLayout) -> bool:
-    """Whether the loss changes when the supposed examples change places."""
-
-    def loss_of(index: Tensor) -> Tensor:
-        with sandbox(model), uncompiled():
-            model.eval()
-            return sum(losses(layout.take(batch, index)), torch.zeros(())).detach().cpu().double()
-
-    index = torch.arange(layout.count(batch))
-    return not _stayed(loss_of(index), loss_of(index.roll(1)), TOLERANCE / 10)
-
-
-def make_plan(model: nn.Module, losses: Losses, batch: Any, layouts: list[BatchLayout]) -> Plan:
-    """Try each layout of the batch, until one meets no objection."""
-    tested: list[tuple[Plan, int]] = []
-    for layout in layouts:
-        if layout.count(batch) < 2:  # one example cannot be mixed with another
-            tested.append((Plan(layout, {}), int(any(plan.rows for plan, _ in tested)) * 2))
-            continue
-        try:
-            try:
-                plan, objections = _test_layout(model, losses, batch, layout)
-            except SecondOrderError:
-                plan, objections = Plan(layout, {}, tappable=False), 0
-            if not plan.rows and len(layouts) > 1:
-                objections += _order_matters(model, losses, batch, layout)
-        except (RuntimeError, IndexError, ValueError):
-            if not tested:
-                raise
-            continue  # a wrong layout can make a batch that the model rejects
-        tested.append((plan, objections))
-        if not objections:
+def discover(loss: Tensor, counts: Sequence[int]) -> tuple[int, Findings]:
+    """Which of these numbers of examples suits the graph best, and what was found with it."""
+    tried = {}
+    for examples in dict.fromkeys(counts):
+        tried[examples] = found = _search([edge_of(loss)], examples, DEEPEST_REDUCTION)
+        if not any(found.doubt):
             break
-    return min(tested, key=lambda result: result[1])[0]
+    return min(tried.items(), key=lambda each: each[1].doubt)
 
 
-class Planner:
-    """Plans for a model once, and again when its batches change form or an unseen layer runs."""
+def _search(reduced: list[Edge], examples: int, depth: int) -> Findings:
+    """Start from the tensors that were reduced to these, the one that reaches most taps first."""
+    found, starts = Findings(), dict.fromkeys(e for edge in reduced for e in _larger_behind(edge))
+    graphs = {start: nodes_behind(start[0]) for start in starts} if examples > 1 else {}
+    reach = {start: set(map(_key_at, nodes)) - {None} for start, nodes in graphs.items()}
+    for start in sorted(reach, key=lambda each: -len(reach[each])):
+        if reach[start] <= found.layouts.keys():
+            continue
+        trials = [Findings()]
+        for layout in row_layouts(shape_of(start), examples):
+            trials.insert(-1, trial := _try(graphs[start], start, layout, examples))
+            if not any(trial.doubt):
+                break
+        best = min(trials, key=lambda each: (each.doubt[0], not each.layouts, each.doubt))
+        if not best.separate_calls and depth > 1:
+            deeper = _search([start], examples, depth - 1)
+            best = deeper if deeper.separate_calls else best
+        found.absorb(best)
+    return found
 
-    def __init__(self) -> None:
-        self.plan: Plan | None = None
-        self._stale = False
-        self._form: list[int] = []
-        self._passes = self._replan_at = 0
 
-    def mark_stale(self) -> None:
-        """A pass has met a layer that the plan does not know."""
-        self._stale = True
+def _key_at(node: Node) -> Hashable:
+    tap = tap_at(node)
+    return tap.key if tap else node if _is_reentrant(node) else None
 
-    def plan_for(self, model: nn.Module, batch: Any, losses: Losses, axis: int | None) -> Plan:
-        self._passes += 1
-        form = [tensor.ndim for tensor in tensors_in(batch)]
-        replan = self._stale and self._passes >= self._replan_at
-        if self.plan is not None and form == self._form and not replan:
-            return self.plan
-        if axis is None:
-            layouts = BatchLayout.candidates(batch)
-        else:
-            layouts = [BatchLayout(tuple(min(axis, dims - 1) if dims else None for dims in form))]
-        if layouts[0].count(batch) < 2:  # nothing to split, and nothing to learn from
-            return Plan(layouts[0], {})
-        self.plan, self._form = make_plan(model, losses, batch, layouts), form
-        # A layer that never shows its axis is tried ever less often.
-        self._replan_at = self._passes + min(self._passes, LONGEST_WAIT) if replan else 0
-        self._stale = False
-        return self.plan
+
+def _is_reentrant(node: Node) -> bool:
+    """Whether it is a checkpoint of the kind that builds its graph only in the backward pass."""
+    return is_custom(node) and hasattr(node, "run_function") and hasattr(node, "tensor_indices")
+
+
+def _larger_behind(reduced: Edge) -> Iterator[Edge]:
+    """The nearest tensors behind this one that hold more numbers."""
+    size, waiting, seen = shape_of(reduced).numel(), [reduced[0]], set()
+    for node in waiting:
+        for edge in node.next_functions:
+            if edge[0] is not None and edge not in seen:
+                seen.add(edge)
+                if shape_of(edge).numel() > size:
+                    yield edge
+                elif tap_at(edge[0]) is None:
+                    waiting.append(edge[0])
+
+
+def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Findings:
+    """What follows if the start has this layout."""
+    order = torch.randperm(examples, generator=torch.Generator().manual_seed(0), device="cpu")
+    first_half, shape = order < examples // 2, shape_of(start)
+    in_first = first_half[layout.owners(shape, examples)]
+    options, found = defaultdict[Hashable, list[list[RowLayout]]](list), Findings()
+    both = []
+    for marked in (in_first, ~in_first):
+        seed = filled(start, spread(torch.where(marked, torch.nan, 0.0), layout.axis, shape))
+        both.append(reached := dict[Hashable, tuple[Tap, Marks]]())
+        within_backward(partial(propagate, nodes, {start: seed}, partial(_mark, reached, ())))
+    for place, (tap, first) in both[0].items():
+        second = both[1].get(place, (tap, first))[1]
+        if not any(marks.any() for marks in (*first, *second)):
+            continue
+        fitting = row_layouts(tap.row_shape, examples, tap.selection)
+        passing = []
+        for each in fitting:
+            rows = first_half[each.owners(tap.row_shape, examples, tap.selection).cpu()]
+            if not ((first[each.axis] & ~rows).any() or (second[each.axis] & rows).any()):
+                passing.append(each)
+        options[tap.key].append(passing)
+        found.separate_calls += bool(passing)
+        if not tap.is_tentative:
+            found.objections += not passing
+            overlaps = [(first[each.axis] & second[each.axis]).any() for each in fitting]
+            found.mixes_examples |= bool(overlaps) and all(overlaps)
+    for key, (passing, *others) in options.items():
+        chosen = next((each for each in passing if all(each in other for other in others)), None)
+        found.layouts[key] = chosen
+        found.is_plain |= isinstance(chosen, Regular) and chosen.part == "whole"
+    return found
+
+
+def _mark(
+    reached: dict[Hashable, tuple[Tap, Marks]],
+    scope: tuple[Node, ...],
+    node: Node,
+    marks: Gradients,
+) -> Gradients:
+    """Pass marks through a node, running none of the user's derivatives."""
+    if (tap := tap_at(node)) is not None:
+        assert marks[0] is not None
+        # The taps inside a checkpoint are new each time, but come in the same order.
+        place = (scope, sum(key[0] == scope for key in reached)) if scope else (scope, tap)  # type: ignore[index]
+        reached[place] = tap, _marked_indices(marks[0])[: len(tap.row_shape)]
+        return marks
+    if not node.next_functions:
+        return ()
+    if _is_reentrant(node):
+        return _through_checkpoint(reached, scope, node, marks)
+    # Batch statistics would spread every mark. They are allowed for in another way.
+    if is_custom(node) or "BatchNorm" in node.name():
+        return _bridged(node, marks)
+    return differentiate(node, marks)
+
+
+def _marked_indices(marks: Tensor) -> Marks:
+    marked = marks.isnan()
+    others = [[dim for dim in range(marks.ndim) if dim != axis] for axis in range(marks.ndim)]
+    return [(marked.any(dims) if dims else marked).cpu() for dims in others]
+
+
+def _bridged(node: Node, marks: Gradients) -> Gradients:
+    """Take it that the node keeps rows in place, along the axis on which only some are marked."""
+    present = [each for each in marks if each is not None and each.ndim]
+    axes = [(axis, rows) for each in present for axis, rows in enumerate(_marked_indices(each))]
+    partly = [(axis, rows) for axis, rows in axes if rows.any() and not rows.all()]
+
+    def bridge(edge: Edge) -> Tensor | None:
+        shape = shape_of(edge)
+        if alike := [each for each in present if each.shape == shape]:
+            return torch.stack(alike).sum(0)
+        for axis, rows in partly:
+            if shape[axis : axis + 1] == rows.shape:
+                return filled(edge, spread(torch.where(rows, torch.nan, 0.0), axis, shape))
+        return None
+
+    edges = node.next_functions if is_custom(node) else node.next_functions[:1]
+    return [None if edge[0] is None else bridge(edge) for edge in edges]
+
+
+def _through_checkpoint(
+    reached: dict[Hashable, tuple[Tap, Marks]],
+    scope: tuple[Node, ...],
+    node: Node,
+    marks: Gradients,
+) -> Gradients:
+    tensors = [each.detach().requires_grad_(each.requires_grad) for each in node.saved_tensors]
+    arguments, arrived = list(node.inputs), dict[Tensor, Tensor | None]()
+    for place, tensor in zip(node.tensor_indices, tensors, strict=True):
+        arguments[place] = tensor
+    with torch.enable_grad():
+        result = node.run_function(*arguments)
+        pairs = zip(result if isinstance(result, tuple) else (result,), marks, strict=False)
+        seeds = {each: mark for each, mark in pairs if mark is not None and each.requires_grad}
+        joint = torch.stack([each.sum() for each in seeds]).sum()
+
+    def through(inner: Node, gradients: Gradients) -> Gradients:
+        if hasattr(inner, "variable"):
+            arrived[inner.variable] = gradients[0]
+        return _mark(reached, (node,), inner, gradients)
+
+    propagate(nodes_behind(joint.grad_fn), {edge_of(t): m for t, m in seeds.items()}, through)
+    return [arrived.get(tensor) for tensor in tensors]

@@ -1,3 +1,9 @@
-"""One rule for each layer type: its inputs and output gradients in, its shares out."""
+"""One rule for each operation: its inputs and output gradients in, its weights' shares out."""
 
-from noisebatch.noise.rules import convolution, embedding, linear, normalization  # noqa: F401
+from noisebatch.noise.rules import (  # noqa: F401
+    broadcast,
+    convolution,
+    dense,
+    embedding,
+    normalization,
+)

@@ -1,91 +1,122 @@
-"""What a rule is, and how a layer finds its own."""
+"""What a rule is, and what it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from noisebatch.noise.shares import Shares, Stacked
+from noisebatch.noise.layout.axes import Bins, Regular, RowLayout, Selection
+from noisebatch.noise.shares import Shares
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.partition import Partition
-from noisebatch.tensors.private import own_parameters
+
+Arguments = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class LayerCall:
-    """One call of a layer. Both tensors are shaped (examples, rows of each, *features)."""
+@dataclass
+class Call:
+    """One call of an operation, seen from the backward pass.
 
-    layer: Any
-    inputs: Tensor
-    output_grads: Tensor
-    micro_batches: Partition
+    Attributes:
+        arguments: by name. `input` holds what the rule chose to save.
+        grads: the gradient of the output.
+        row_dims: how many leading dimensions of it are rows.
+    """
+
+    arguments: Arguments
+    grads: Tensor
+    row_dims: int
+    layout: RowLayout
+    selection: Selection | None
+    split: Partition
     kept: Any = None
     feeds_batch_norm: bool = False
 
-    @cached_property
-    def grad_sums(self) -> Tensor:
-        """The output gradients of a layer with channels, summed in each micro-batch."""
-        return channel_sums(self.output_grads, self.micro_batches)
+    def __post_init__(self) -> None:
+        self._bins: Bins | None = None
+        self.groups = self.split  # how the first axis of `arranged` falls into micro-batches
+        if not isinstance(self.layout, Regular):
+            self.groups = Partition(len(self.split), 1)
 
-    def keep_grad_sums(self, sums: Tensor) -> None:
-        """Set `grad_sums`, for a rule that came by them on the way."""
-        vars(self)["grad_sums"] = sums
+    @property
+    def owners(self) -> Tensor:
+        """The example of each index along the layout's axis."""
+        found = self.layout.owners(self.grads.shape, self.split.examples, self.selection)
+        return found.to(self.grads.device)
+
+    def arranged(self, tensor: Tensor) -> Tensor:
+        """A tensor with the output's rows → (`groups.examples`, rows of each, *features)."""
+        if isinstance(self.layout, Regular):
+            return self.layout.arrange(tensor, self.row_dims, self.split.examples)
+        self._bins = self._bins or Bins(self.owners, self.split)
+        return self._bins.arrange(tensor.movedim(self.layout.axis, 0), self.row_dims)
+
+    def stacked(self, tensor: Tensor) -> Tensor:
+        """A tensor with the output's rows → (micro-batches, rows of each, *features)."""
+        return self.groups.stack(self.arranged(tensor))
 
 
 class Rule(ABC):
-    def supports(self, layer: Any) -> bool:
+    """How one operation's gradient falls into shares.
+
+    Attributes:
+        signature: the operation's arguments in order, with their defaults.
+        weights: the arguments that it gives shares for.
+    """
+
+    signature: Mapping[str, Any]
+    weights: tuple[str, ...] = ("weight", "bias")
+
+    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+        """The arguments by name, or None for a call that the rule cannot serve."""
+        if len(args) > len(self.signature) or not kwargs.keys() <= self.signature.keys():
+            return None
+        arguments = {**self.signature, **kwargs}
+        arguments.update(zip(self.signature, args, strict=False))
+        return arguments if self.supports(arguments) else None
+
+    def supports(self, arguments: Arguments) -> bool:
         return True
 
+    def replaces(self, arguments: Arguments) -> bool:
+        """Whether the shares' total serves as the gradient, which spares autograd the same work."""
+        return False
+
+    def save(self, arguments: Arguments, output: Tensor) -> Tensor | None:
+        """The input, in the form that the backward pass is to get."""
+        return arguments.get("input")
+
     def keep(self, output: Tensor) -> Any:
-        """Anything from the forward pass that saves work later."""
+        """Anything small from the forward pass that saves work later."""
         return None
 
     @abstractmethod
-    def row_dims(self, layer: Any, output: Tensor) -> int:
-        """How many leading dimensions the layer treats as independent rows."""
+    def row_dims(self, arguments: Arguments, output: Tensor) -> int:
+        """How many leading dimensions the operation treats as independent rows."""
 
     @abstractmethod
-    def weight(self, call: LayerCall) -> Shares: ...
-
-    def bias(self, call: LayerCall) -> Shares:
-        return Stacked(call.micro_batches.stack(widen(call.output_grads)).sum(1))
+    def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> Mapping[str, Shares]:
+        """The shares of at least the wanted weights."""
 
 
-def channel_sums(values: Tensor, micro_batches: Partition) -> Tensor:
-    """(examples, rows, channels, *space) → (micro-batches, channels)."""
-    space = range(3, values.ndim)
-    if micro_batches.examples % micro_batches.size == 0:
-        grouped: Tensor = widen(values).unflatten(0, (-1, micro_batches.size))
-        return grouped.sum((1, 2, *(d + 1 for d in space)))
-    per_example = widen(values).sum((1, *space))
-    return micro_batches.stack(per_example[:, None]).sum(1)
+RULES: dict[Any, Rule] = {}
 
 
-# Keyed by the `forward` function, so a subclass keeps its rule only if it computes the same thing.
-_RULES: dict[str, Rule] = {}
-
-
-def _forward_name(layer_type: type[nn.Module]) -> str:
-    forward = layer_type.forward
-    return f"{forward.__module__}.{getattr(forward, '__qualname__', '')}"
-
-
-def register(*layer_types: type[nn.Module] | str) -> Callable[[type[Rule]], type[Rule]]:
-    """Give layer types a rule. A dotted name stands for a type that need not be installed."""
-
+def serves(*operations: Any) -> Callable[[type[Rule]], type[Rule]]:
     def add(rule: type[Rule]) -> type[Rule]:
-        for kind in layer_types:
-            _RULES[f"{kind}.forward" if isinstance(kind, str) else _forward_name(kind)] = rule()
+        RULES.update(dict.fromkeys(filter(None, operations), rule()))
         return rule
 
     return add
 
 
-def rule_for(layer: nn.Module) -> Rule | None:
-    rule = _RULES.get(_forward_name(type(layer)))
-    if rule is None or "forward" in vars(layer) or "weight" not in own_parameters(layer):
-        return None
-    return rule if rule.supports(layer) else None
+def channel_sums(values: Tensor, groups: Partition) -> Tensor:
+    """(examples, rows, channels, *space) → (micro-batches, channels)."""
+    space = range(3, values.ndim)
+    if groups.examples % groups.size == 0:
+        grouped: Tensor = widen(values).unflatten(0, (-1, groups.size))
+        return grouped.sum((1, 2, *(d + 1 for d in space)))
+    per_example = widen(values).sum((1, *space))
+    return groups.stack(per_example[:, None]).sum(1)

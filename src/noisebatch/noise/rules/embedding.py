@@ -1,57 +1,93 @@
-"""Embeddings: a share is the output gradients, added into the rows that were looked up."""
+"""Tables: a share is the output gradients, added into the rows that were looked up."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 
-from noisebatch.noise.rules.base import LayerCall, Rule, register
-from noisebatch.noise.shares import Shares, formed
-from noisebatch.tensors.norms import row_norms, widen
+from noisebatch.noise.layout.axes import Bins
+from noisebatch.noise.rules.base import Arguments, Call, Rule, serves
+from noisebatch.noise.shares import LookedUpRows, Shares, formed
+from noisebatch.tensors.norms import widen
 
 
-@register(nn.Embedding)
-class EmbeddingRule(Rule):
-    def supports(self, layer: Any) -> bool:
-        return not (layer.sparse or layer.scale_grad_by_freq)
+@serves(functional.embedding)
+class Embedding(Rule):
+    signature = dict.fromkeys(
+        "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse".split()
+    )
+    weights = ("weight",)
 
-    def row_dims(self, layer: Any, output: Tensor) -> int:
+    def replaces(self, arguments: Arguments) -> bool:
+        return not arguments.get("sparse")
+
+    def supports(self, arguments: Arguments) -> bool:
+        return not arguments["scale_grad_by_freq"]
+
+    def row_dims(self, arguments: Arguments, output: Tensor) -> int:
         return output.ndim - 1
 
-    def weight(self, call: LayerCall) -> Shares:
-        ids = call.micro_batches.stack(call.inputs).long()
-        grads = call.micro_batches.stack(widen(call.output_grads))
-        if call.layer.padding_idx is not None:
-            grads = grads.masked_fill((ids == call.layer.padding_idx)[..., None], 0)
-        vocabulary = call.layer.num_embeddings
-        shares = LookedUpRows(ids, grads, vocabulary)
-        if vocabulary <= ids.shape[1]:
-            return formed(shares.block, len(ids), call.layer.weight.numel())
-        return shares
+    def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
+        ids, grads = call.stacked(call.arguments["input"]), call.stacked(widen(call.grads))
+        return _looked_up(ids, grads, wanted["weight"], call.arguments["padding_idx"])
 
 
-class LookedUpRows:
-    """Shares of a large table, squared at the cost of the rows that they touch."""
+@serves(Tensor.__getitem__)
+class Lookup(Embedding):
+    """`table[ids]`."""
 
-    def __init__(self, ids: Tensor, grads: Tensor, vocabulary: int) -> None:
-        self.ids, self.grads, self.vocabulary = ids, grads, vocabulary
+    signature = {"weight": None, "input": None, "padding_idx": None}
 
-    def block(self, which: slice) -> Tensor:
-        return _add_rows(self.ids[which], self.grads[which], self.vocabulary)
+    def supports(self, arguments: Arguments) -> bool:
+        ids = arguments["input"]
+        is_index = isinstance(ids, Tensor) and ids.dtype in (torch.long, torch.int)
+        return is_index and arguments["weight"].ndim == 2
 
-    def total(self) -> Tensor:
-        ids, grads = self.ids.reshape(1, -1), self.grads.flatten(0, 1)[None]
-        return _add_rows(ids, grads, self.vocabulary)[0]
-
-    def norms(self) -> Tensor:
-        # Equal ids get the same slot. Unlike `unique`, this does not wait for a GPU.
-        ids = self.ids.contiguous()
-        slots = torch.searchsorted(ids.sort(1).values, ids)
-        return row_norms(_add_rows(slots, self.grads, ids.shape[1]))
+    def save(self, arguments: Arguments, output: Tensor) -> Tensor:
+        ids: Tensor = arguments["input"]
+        return ids.to(output.device) % len(arguments["weight"])
 
 
-def _add_rows(ids: Tensor, grads: Tensor, height: int) -> Tensor:
-    count, _, width = grads.shape
-    rows = ids + height * torch.arange(count, device=ids.device)[:, None]
-    tables = grads.new_zeros(count * height, width)
-    return tables.index_add_(0, rows.flatten(), grads.flatten(0, 1)).view(count, height, width)
+@serves(functional.embedding_bag)
+class EmbeddingBag(Embedding):
+    signature = dict.fromkeys(
+        "input weight offsets max_norm norm_type scale_grad_by_freq mode sparse "
+        "per_sample_weights include_last_offset padding_idx".split()
+    )
+
+    def replaces(self, arguments: Arguments) -> bool:
+        return False
+
+    def supports(self, arguments: Arguments) -> bool:
+        return super().supports(arguments) and arguments["mode"] != "max"
+
+    def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
+        given, weight = call.arguments, wanted["weight"]
+        ids, grads = given["input"].flatten(), widen(call.grads)
+        positions = torch.arange(len(ids), device=ids.device)
+        if given["input"].ndim == 2:
+            bags = positions // given["input"].shape[1]
+        else:
+            bags = torch.bucketize(positions, given["offsets"], right=True) - 1
+        counted = bags < len(grads)  # a last offset may leave some out
+        if given["padding_idx"] is not None:
+            counted &= ids != given["padding_idx"] % len(weight)
+        bags, factors = bags.clamp_(max=len(grads) - 1), counted.to(grads.dtype)
+        if given["mode"] == "mean":
+            factors /= (
+                factors.new_zeros(len(grads)).index_add_(0, bags, factors).clamp_(min=1)[bags]
+            )
+        elif given["per_sample_weights"] is not None:
+            factors *= given["per_sample_weights"].flatten()
+        bins = Bins(call.owners[bags], call.split)
+        rows = bins.arrange(grads[bags].mul_(factors[:, None]), 1)
+        return _looked_up(bins.arrange(ids, 1), rows, weight, None)
+
+
+def _looked_up(ids: Tensor, grads: Tensor, table: Tensor, padding: int | None) -> dict[str, Shares]:
+    if padding is not None:
+        grads = grads * (ids != padding % len(table))[..., None]
+    shares = LookedUpRows(ids.long(), grads, len(table))
+    is_small = len(table) <= ids.shape[1]
+    return {"weight": formed(shares.block, len(ids), table.numel()) if is_small else shares}

@@ -1,107 +1,119 @@
-"""Normalization layers: the weight's share is Σ (output gradient ∘ normalized input)."""
+"""Norms: the weight's share is Σ (output gradient ∘ normalized input)."""
 
-from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from noisebatch.noise.rules.base import LayerCall, Rule, channel_sums, register
+from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, serves
 from noisebatch.noise.shares import Shares, Stacked
 from noisebatch.tensors.norms import widen
-from noisebatch.tensors.private import BatchNorm, batch_statistics
+from noisebatch.tensors.private import kept_statistics
 
 SMALL_MICRO_BATCH = 1 << 14  # below this many numbers, a call costs more than its arithmetic
 
 
-def uses_batch_statistics(layer: nn.Module) -> bool:
-    return isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None)
+@serves(functional.layer_norm, torch.layer_norm)
+class LayerNorm(Rule):
+    signature = dict.fromkeys("input normalized_shape weight bias eps cudnn_enable".split())
+    signature |= {"eps": 1e-5}
+
+    def row_dims(self, arguments: Arguments, output: Tensor) -> int:
+        return output.ndim - len(arguments["normalized_shape"])
+
+    def normalize(self, given: Arguments) -> Tensor:
+        inputs = widen(given["input"])
+        return functional.layer_norm(inputs, given["normalized_shape"], eps=given["eps"])
+
+    def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
+        rows = {"bias": call.grads}
+        if "weight" in wanted:
+            rows["weight"] = self.normalize(call.arguments).mul_(call.grads)
+        return {name: Stacked(call.stacked(widen(rows[name])).sum(1)) for name in wanted}
 
 
-def couples_examples(model: nn.Module) -> bool:
-    """Whether the model normalises over its batch."""
-    return any(map(uses_batch_statistics, model.modules()))
+@serves(functional.rms_norm, torch.rms_norm)
+class RMSNorm(LayerNorm):
+    signature = dict.fromkeys("input normalized_shape weight eps".split())
+    weights = ("weight",)
+
+    def normalize(self, given: Arguments) -> Tensor:
+        shape = given["normalized_shape"]
+        return widen(functional.rms_norm(given["input"], shape, eps=given["eps"]))
 
 
-def freeze_batch_statistics(model: nn.Module) -> None:
-    for layer in filter(uses_batch_statistics, model.modules()):
-        layer.training = False
-        if layer.running_mean is None:
-            like = next(model.parameters())
-            layer.running_mean = like.new_zeros(layer.num_features)
-            layer.running_var = like.new_ones(layer.num_features)
+@serves(functional.group_norm)
+class GroupNorm(Rule):
+    """And the base of all that have one weight and one bias for each channel."""
 
+    signature = dict.fromkeys("input num_groups weight bias eps".split())
 
-@register(nn.LayerNorm)
-class LayerNormRule(Rule):
-    def row_dims(self, layer: Any, output: Tensor) -> int:
-        return output.ndim - len(layer.normalized_shape)
-
-    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
-        return functional.layer_norm(widen(inputs), layer.normalized_shape, eps=layer.eps)
-
-    def weight(self, call: LayerCall) -> Shares:
-        products = self.normalize(call.layer, call.inputs).mul_(call.output_grads)
-        return Stacked(call.micro_batches.stack(products).sum(1))
-
-
-@register(nn.RMSNorm)
-class RMSNormRule(LayerNormRule):
-    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
-        return widen(functional.rms_norm(inputs, layer.normalized_shape, eps=layer.eps))
-
-
-class ChannelNormRule(Rule):
-    """Layers with one weight and one bias for each channel."""
-
-    def row_dims(self, layer: Any, output: Tensor) -> int:
+    def row_dims(self, arguments: Arguments, output: Tensor) -> int:
         return 1
 
-    @abstractmethod
-    def normalize(self, layer: Any, inputs: Tensor) -> Tensor: ...
+    def normalize(self, given: Arguments) -> Tensor:
+        return functional.group_norm(widen(given["input"]), given["num_groups"], eps=given["eps"])
 
-    def weight(self, call: LayerCall) -> Shares:
-        normalized = self.normalize(call.layer, widen(call.inputs).flatten(0, 1))
-        products = normalized.unflatten(0, call.inputs.shape[:2]).mul_(call.output_grads)
-        return Stacked(channel_sums(products, call.micro_batches))
-
-    def bias(self, call: LayerCall) -> Shares:
-        return Stacked(call.grad_sums)
+    def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
+        rows = {"bias": call.grads}
+        if "weight" in wanted:
+            rows["weight"] = self.normalize(call.arguments).mul_(call.grads)
+        return {n: Stacked(channel_sums(call.arranged(rows[n]), call.groups)) for n in wanted}
 
 
-@register(nn.GroupNorm)
-class GroupNormRule(ChannelNormRule):
-    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
-        return functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+@serves(functional.instance_norm)
+class InstanceNorm(GroupNorm):
+    signature = dict.fromkeys(
+        "input running_mean running_var weight bias use_input_stats momentum eps".split()
+    )
+
+    def normalize(self, given: Arguments) -> Tensor:
+        if given["use_input_stats"]:
+            return functional.instance_norm(widen(given["input"]), eps=given["eps"])
+        return _by_running_statistics(given)
 
 
-@register(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-class BatchNormRule(ChannelNormRule):
-    def normalize(self, layer: Any, inputs: Tensor) -> Tensor:
-        if uses_batch_statistics(layer):
-            return functional.batch_norm(inputs, None, None, training=True, eps=layer.eps)
-        mean, variance = widen(layer.running_mean), widen(layer.running_var)
-        return functional.batch_norm(inputs, mean, variance, eps=layer.eps)
+@serves(functional.batch_norm)
+class BatchNorm(GroupNorm):
+    signature = dict.fromkeys(
+        "input running_mean running_var weight bias training momentum eps".split()
+    )
+
+    def normalize(self, given: Arguments) -> Tensor:
+        if given["training"]:
+            inputs = widen(given["input"])
+            return functional.batch_norm(inputs, None, None, training=True, eps=given["eps"])
+        return _by_running_statistics(given)
 
     def keep(self, output: Tensor) -> Any:
-        return batch_statistics(output)
+        return kept_statistics(output)
 
-    def weight(self, call: LayerCall) -> Shares:
-        if call.kept is None:
-            return super().weight(call)
+    def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
+        if call.kept is None or "weight" not in wanted:
+            return super().shares(call, wanted)
         mean, inverse_deviation = call.kept
-        inputs, grads = (t.flatten(0, 1) for t in (call.inputs, call.output_grads))
-        rows, weight = call.micro_batches.size * call.inputs.shape[1], call.layer.weight.detach()
-        if inputs.is_cpu and rows * inputs.shape[1:].numel() >= SMALL_MICRO_BATCH:
+        inputs, grads = call.arranged(call.arguments["input"]), call.arranged(call.grads)
+        if inputs.is_cpu and inputs[: call.groups.size].numel() >= SMALL_MICRO_BATCH:
             # The layer's own kernel gives both sums in one sweep, with nothing written between.
+            rows, weight = call.groups.size * inputs.shape[1], wanted["weight"]
             parts = [
                 torch.ops.aten.native_batch_norm_backward.default(
                     d, x, weight, None, None, mean, inverse_deviation, True, 0, (False, True, True)
+                )[1:]
+                for x, d in zip(
+                    *(t.flatten(0, 1).split(rows) for t in (inputs, grads)), strict=True
                 )
-                for x, d in zip(inputs.split(rows), grads.split(rows), strict=True)
             ]
-            call.keep_grad_sums(torch.stack([sums for *_, sums in parts]))
-            return Stacked(torch.stack([share for _, share, _ in parts]))
-        products = channel_sums(widen(call.inputs) * call.output_grads, call.micro_batches)
-        return Stacked((products - mean * call.grad_sums) * inverse_deviation)
+            products, sums = map(torch.stack, zip(*parts, strict=True))
+        else:
+            sums = channel_sums(grads, call.groups)
+            products = channel_sums(widen(inputs) * grads, call.groups)
+            products = (products - mean * sums) * inverse_deviation
+        return {"weight": Stacked(products), "bias": Stacked(sums)}
+
+
+def _by_running_statistics(given: Arguments) -> Tensor:
+    mean, variance = widen(given["running_mean"]), widen(given["running_var"])
+    return functional.batch_norm(widen(given["input"]), mean, variance, eps=given["eps"])

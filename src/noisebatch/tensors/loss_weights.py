@@ -14,7 +14,6 @@ class LossWeight(TorchFunctionMode):
 
     def __init__(self) -> None:
         self._totals: list[Tensor] = []
-        self.rows: list[tuple[Tensor, Tensor]] = []  # each one's scores and targets
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_entropy = func is functional.cross_entropy or func is functional.nll_loss
@@ -22,7 +21,6 @@ class LossWeight(TorchFunctionMode):
             counted, by_class = args[1] != kwargs["ignore_index"], kwargs["weight"]
             each = counted if by_class is None else widen(by_class)[args[1] * counted] * counted
             self._totals.append(each.sum())
-            self.rows.append(args)
         return func(*args, **(kwargs or {}))
 
     def of(self, loss: Tensor, examples: int) -> Tensor | float:

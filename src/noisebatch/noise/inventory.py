@@ -1,0 +1,89 @@
+"""What the meter needs to know of a model, gathered once."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from noisebatch.errors import InputError
+from noisebatch.noise.engines.origins import Form, Origin
+from noisebatch.tensors.private import BatchNorm, is_compiled, own_buffers, own_parameters
+from noisebatch.tensors.ranks import is_sharded
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, BatchNorm) and (layer.training or layer.running_mean is None)
+
+
+def couples_examples(model: nn.Module) -> bool:
+    """Whether the model normalises over its batch."""
+    return any(map(uses_batch_statistics, model.modules()))
+
+
+def trained_parameters(model: nn.Module, among: Collection[Tensor] | None) -> list[Tensor]:
+    return [p for p in (model.parameters() if among is None else among) if p.requires_grad]
+
+
+class Inventory:
+    """A model's trained parameters, and what else bears on how it can be measured.
+
+    Attributes:
+        names: of the trained parameters, in the model's order.
+        origins: those parameters and the model's constants, by `id`.
+        gathered: for FSDP's sharded parameters, the whole ones that get each rank's own gradient.
+    """
+
+    def __init__(self, model: nn.Module, trained: Sequence[Tensor]) -> None:
+        self._trained, wanted, modules = list(trained), set(trained), list(model.modules())
+        self.names: dict[Tensor, str] = {p: n for n, p in model.named_parameters() if p in wanted}
+        if not self.names:
+            raise InputError("the model has no parameter that requires a gradient")
+        self.parameters = list(self.names)
+        self.is_compiled = any(map(is_compiled, modules))
+        self.is_sharded = any(map(is_sharded, self.parameters))
+        self.gathered: dict[Tensor, Tensor] = {}
+        self._norms = [each for each in modules[1:] if isinstance(each, BatchNorm)]
+        held = (
+            value
+            for module in modules
+            for table in (own_parameters(module), own_buffers(module), vars(module))
+            for value in table.values()
+        )
+        self._constants = [t for t in held if isinstance(t, Tensor) and not t.requires_grad]
+        self.origins: dict[int, Origin | None] = dict.fromkeys(map(id, self._constants))
+        self.origins |= {id(p): Origin(p, Form.WHOLE) for p in self.parameters}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy serves no model, since an `id` means nothing elsewhere."""
+        return {"_trained": []}
+
+    def serves(self, trained: Sequence[Tensor]) -> bool:
+        return list(map(id, trained)) == list(map(id, self._trained)) and bool(trained)
+
+    @property
+    def has_batch_statistics(self) -> bool:
+        return any(map(uses_batch_statistics, self._norms))
+
+    def await_gathering(
+        self, model: nn.Module, found: Callable[[Tensor, Tensor], None], undo: ExitStack
+    ) -> None:
+        """Until `undo` closes, call `found(sharded, whole)` as FSDP first gathers a parameter."""
+        for unit in model.modules():
+            if hasattr(unit, "unshard"):
+                places = [
+                    (own_parameters(module), name, parameter)
+                    for module in unit.modules()
+                    for name, parameter in own_parameters(module).items()
+                    if parameter in self.names and parameter not in self.gathered
+                ]
+                look = torch.compiler.disable(partial(self._look, places, found))
+                undo.enter_context(unit.register_forward_pre_hook(look))
+
+    def _look(self, places: list[Any], found: Callable[[Tensor, Tensor], None], *_: Any) -> None:
+        for table, name, sharded in places:
+            if sharded not in self.gathered and not is_sharded(whole := table[name]):
+                self.gathered[sharded] = whole
+                found(sharded, whole)
