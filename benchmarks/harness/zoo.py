@@ -118,7 +118,11 @@ def lora(size):
 
 
 def wav2vec2(size):
-    layers = {"conv_dim": [size.width // 2] * 3, "conv_stride": [5, 2, 2], "conv_kernel": [10, 3, 3]}
+    layers = {
+        "conv_dim": [size.width // 2] * 3,
+        "conv_stride": [5, 2, 2],
+        "conv_kernel": [10, 3, 3],
+    }
     settings = config(
         hf.Wav2Vec2Config, size, num_conv_pos_embeddings=16, mask_time_prob=0.0, **layers
     )
@@ -155,7 +159,13 @@ def mixer(size):
 
 def swin(size):
     network = torchvision.models.SwinTransformer(
-        [4, 4], size.width // 4, [2, 2], [2, 4], [4, 4], stochastic_depth_prob=0, num_classes=CLASSES
+        [4, 4],
+        size.width // 4,
+        [2, 2],
+        [2, 4],
+        [4, 4],
+        stochastic_depth_prob=0,
+        num_classes=CLASSES,
     )
     return image_model(network, size)
 

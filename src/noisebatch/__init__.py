@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from noisebatch.integrations.lightning.monitor import NoiseMonitor as NoiseMonitor
     from noisebatch.integrations.measure import measure_noise as measure_noise
     from noisebatch.noise.reading import Reading as Reading
+    from noisebatch.noise.rules.custom import register_rule as register_rule
     from noisebatch.training.trained import load_model as load_model
 
 # Importing torch takes seconds, so each name is imported when it is first used.
@@ -16,6 +17,7 @@ _HOMES = {
     "NoiseMonitor": "integrations.lightning.monitor",
     "Reading": "noise.reading",
     "measure_noise": "integrations.measure",
+    "register_rule": "noise.rules.custom",
     "load_model": "training.trained",
 }
 __all__ = list(_HOMES)

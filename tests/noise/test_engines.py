@@ -45,7 +45,7 @@ def test_built_in_models(name, engine, count, micro_batch, device, caplog):
     reading = measure_noise(model.to(device), cross_entropy, x, y, micro_batch, engine=engine)
     oracle.assert_matches(reading, expected)
     oracle.assert_gradient(model, expected.mean)
-    assert not caplog.records, "no parameter needed a replay"
+    assert not caplog.records, "every parameter was read"
 
 
 @pytest.mark.parametrize("engine", ["one_pass", "loop"])
@@ -143,7 +143,7 @@ def test_forming_shares_in_blocks_changes_nothing(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_only_the_reading_and_the_loss_wait_for_the_device(name, monkeypatch):
+def test_only_the_reading_waits_for_the_device(name, monkeypatch):
     """Counted on the CPU, by the calls that would make a GPU wait."""
     waits = []
 
@@ -164,4 +164,4 @@ def test_only_the_reading_and_the_loss_wait_for_the_device(name, monkeypatch):
         monkeypatch.setattr(torch.Tensor, method, counted(method))
     with Watch():
         measure_noise(model, cross_entropy, x, y, 8)
-    assert waits == ["tolist", "_local_scalar_dense"], "the reading, and then `reading.loss`"
+    assert waits == ["tolist"]

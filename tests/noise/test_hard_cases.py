@@ -3,17 +3,18 @@
 import copy
 import gc
 import math
-import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from support import oracle
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
-from noisebatch import measure_noise
+from noisebatch import measure_noise, register_rule
 from noisebatch.errors import InputError
 
 N = 8  # examples, positions, features and classes alike, so that no shape gives an axis away
@@ -65,81 +66,190 @@ def checkpointed(reentrant, twice=False):
     return Net(compute, a=dense(), b=dense())
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        assert gradient.isfinite().all(), "only the real backward pass may run this"
+        return -gradient
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum((0, 1))
+
+
+def masked():
+    model = nn.Sequential(dense(), dense())
+    model[0].weight.register_hook(torch.triu)
+    return model
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return super().forward(2 * x)
 
 
-# Each model, and the parameters that must be named as needing a replay.
+def with_weight(compute, *shape):
+    return Net(compute, a=dense(), w=nn.Parameter(torch.randn(shape)))
+
+
+def overwritten(m, x):
+    hidden = m.a(x)
+    hidden[x[..., 0] > 0] = m.w
+    return hidden
+
+
+def routed(m, x):
+    rows = x.flatten(0, 1)
+    output = torch.zeros_like(rows)
+    for expert in range(2):
+        (chosen,) = torch.where((rows[:, 0] > 0) == expert)
+        output.index_add_(0, chosen, functional.linear(m.a(rows[chosen]), m.w[expert]))
+    return output.view_as(x)
+
+
+def packed(m, x):
+    lengths = (x[:, 0] > 0).sum(1).clamp(min=1)
+    rows = nn.utils.rnn.pack_padded_sequence(m.a(x), lengths, True, enforce_sorted=False)
+    output, last = m.r(rows)
+    return nn.utils.rnn.pad_packed_sequence(output, True, total_length=N)[0] + last[0][0, :, None]
+
+
+def unrolled(m, x):
+    state, outputs = m.w.expand(len(x), N), []
+    for step in x.unbind(1):
+        outputs.append(state := m.cell(step, state))
+    return torch.stack(outputs, 1)
+
+
+def bags(**options):
+    def compute(m, x):
+        ids = x.argmax(-1)
+        if "include_last_offset" not in options:
+            return m.bag(ids)[:, None] + x
+        kept = x[..., 0] > -1
+        offsets = functional.pad(kept.sum(1).cumsum(0), (1, 0))
+        return m.bag(ids[kept], offsets, x[..., 1][kept])[:, None] + x
+
+    return Net(compute, bag=nn.EmbeddingBag(N, N, **options))
+
+
+def zeroed():
+    model = nn.Sequential(dense(), nn.Tanh(), dense())
+    nn.init.zeros_(model[-1].weight)
+    return model
+
+
+def attending(m, x):
+    return functional.scaled_dot_product_attention(*[m.a(x)[:, None]] * 3, m.w)[:, 0]
+
+
 CASES = {
-    "frozen and unused": (
-        lambda: Net(
-            lambda m, x: m.b(m.a(x)), a=dense().requires_grad_(False), b=dense(), c=dense()
-        ),
-        "",
+    "frozen and unused": lambda: Net(
+        lambda m, x: m.b(m.a(x)), a=dense().requires_grad_(False), b=dense(), c=dense()
     ),
-    "result thrown away": (lambda: Net(lambda m, x: (m.a(x), m.b(x))[1], a=dense(), b=dense()), ""),
-    "tied": (tied, ""),
-    "called twice": (lambda: Net(lambda m, x: m.a(m.a(x).tanh()), a=dense()), ""),
-    "in place": (lambda: Net(lambda m, x: m.b(m.a(x).relu_()).mul_(2), a=dense(), b=dense()), ""),
-    "checkpointed": (lambda: checkpointed(False, twice=True), ""),
-    "reentrant": (lambda: checkpointed(True), ""),
-    "reentrant twice": (lambda: checkpointed(True, twice=True), "b.weight, b.bias"),
-    "transposed inside": (
-        lambda: Net(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=dense()),
-        "",
+    "result thrown away": lambda: Net(lambda m, x: (m.a(x), m.b(x))[1], a=dense(), b=dense()),
+    "a head that starts at zero": zeroed,
+    "tied": tied,
+    "tied through a transpose": lambda: with_weight(
+        lambda m, x: m.w[x.argmax(-1)].tanh() @ m.w.T, N, N
     ),
-    "flattened": (lambda: Net(lambda m, x: m.a(x.flatten(0, 1)).view_as(x), a=dense()), ""),
-    "flattened time first": (
-        lambda: Net(
-            lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(N, -1, N).transpose(0, 1),
-            a=dense(),
-        ),
-        "",
+    "called twice": lambda: Net(lambda m, x: m.a(m.a(x).tanh()), a=dense()),
+    "in place": lambda: Net(lambda m, x: m.b(m.a(x).relu_()).mul_(2), a=dense(), b=dense()),
+    "checkpointed": lambda: checkpointed(False, twice=True),
+    "checkpointed and parametrized": lambda: Net(
+        lambda m, x: checkpoint(m.a, x, use_reentrant=False), a=weight_norm(dense())
     ),
-    "broadcast positions": (
-        lambda: Net(
-            lambda m, x: m.a(x + m.p(torch.arange(N))).tanh(), a=dense(), p=nn.Embedding(N, N)
-        ),
-        "p.weight",
+    "reentrant": lambda: checkpointed(True),
+    "transposed inside": lambda: Net(
+        lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=dense()
     ),
+    "flattened": lambda: Net(lambda m, x: m.a(x.flatten(0, 1)).view_as(x), a=dense()),
+    "flattened time first": lambda: Net(
+        lambda m, x: m.a(x.transpose(0, 1).flatten(0, 1)).view(N, -1, N).transpose(0, 1), a=dense()
+    ),
+    "broadcast positions": lambda: Net(
+        lambda m, x: m.a(x + m.p(torch.arange(N))).tanh(), a=dense(), p=nn.Embedding(N, N)
+    ),
+    "positions for each example": lambda: Net(
+        lambda m, x: m.a(x + m.p(torch.arange(N).repeat(len(x), 1))),
+        a=dense(),
+        p=nn.Embedding(N, N),
+    ),
+    "a scale": lambda: with_weight(lambda m, x: m.a(x) * (1 + m.w), N),
+    "a temperature": lambda: with_weight(lambda m, x: m.a(x) / m.w.exp()),
+    "added in place": lambda: with_weight(lambda m, x: m.a(x).add_(m.w[:N]).tanh(), 2 * N, N),
+    "overlapping views": lambda: with_weight(lambda m, x: (x * m.w[1:]).tanh() * m.w[:-1], N + 1),
+    "a class token": lambda: with_weight(
+        lambda m, x: m.a(torch.cat([m.w.expand(len(x), 1, N), x[:, 1:]], 1)).cumsum(1), 1, 1, N
+    ),
+    "repeated queries": lambda: with_weight(
+        lambda m, x: m.a(m.w.repeat(len(x), 2, 1)) * x, N // 2, N
+    ),
+    "a mask token": lambda: with_weight(overwritten, N),
+    "an attention bias": lambda: with_weight(attending, N, N),
+    "an operation with no rule": lambda: with_weight(
+        lambda m, x: torch.einsum("bti,tij->btj", m.a(x), m.w), N, N, N
+    ),
+    "routed rows": lambda: with_weight(routed, 2, N, N),
+    "weight also used outside": lambda: Net(
+        lambda m, x: functional.linear(m.a(x).tanh(), m.a.weight), a=dense()
+    ),
+    "subclass": lambda: nn.Sequential(Doubled(N, N, bias=False), dense()),
+    "parametrized": lambda: weight_norm(dense()),
+    "attention": lambda: attention(batch_first=True),
+    "transposed convolution": lambda: nn.Sequential(
+        nn.Conv1d(N, N, 2, 2),
+        nn.InstanceNorm1d(N, affine=True),
+        nn.PReLU(N),
+        nn.ConvTranspose1d(N, N, 3, 2, 1, 1, groups=2),
+    ),
+    "three dimensions": lambda: Net(
+        lambda m, x: m.b(m.a(x.view(-1, 1, 4, 4, 4))).view_as(x),
+        a=nn.Conv3d(1, 3, 2),
+        b=nn.ConvTranspose3d(3, 1, 2),
+    ),
+    "recurrent": lambda: Net(
+        lambda m, x: m.a(m.r(m.r(x)[0])[0]), r=nn.RNN(N, N, 2, batch_first=True), a=dense()
+    ),
+    "packed sequences": lambda: Net(packed, a=dense(), r=nn.LSTM(N, N)),
+    "a cell and a learnt state": lambda: Net(
+        unrolled, cell=nn.GRUCell(N, N), w=nn.Parameter(torch.randn(N))
+    ),
+    "sparse table": lambda: Net(
+        lambda m, x: m.table(x.argmax(-1)), table=nn.Embedding(N, N, sparse=True)
+    ),
+    "bags": lambda: bags(padding_idx=1),
+    "bags by their largest": lambda: bags(mode="max"),
+    "weighted bags with offsets": lambda: bags(mode="sum", include_last_offset=True),
+    "a function of the user's between layers": lambda: Net(
+        lambda m, x: m.b(Reversed.apply(m.a(x))), a=dense(), b=dense()
+    ),
+    "gradient taken inside": lambda: Net(adversarial, a=dense()),
+}
+# These are estimated: each model, and the parameters that must be named.
+UNREAD = {
     "shuffled inside": (
-        lambda: Net(lambda m, x: m.a(x.roll(3, 0)).roll(-3, 0), a=dense()),
+        lambda: Net(lambda m, x: m.b(m.a(x.roll(3, 0)).roll(-3, 0)), a=dense(), b=dense()),
         "a.weight, a.bias",
     ),
-    "bare parameter": (
-        lambda: Net(lambda m, x: m.a(x) * m.gain, a=dense(), gain=nn.Parameter(torch.ones(N))),
-        "gain",
+    "gradient penalty": (lambda: Net(gradient_penalty, a=dense(), b=dense()), "a.weight, b.weight"),
+    "a weight in the user's function": (
+        lambda: with_weight(lambda m, x: Scaled.apply(m.a(x), m.w), N),
+        "w",
     ),
-    "weight also used outside": (
-        lambda: Net(lambda m, x: functional.linear(m.a(x).tanh(), m.a.weight), a=dense()),
-        "a.weight",
-    ),
-    "subclass": (lambda: nn.Sequential(Doubled(N, N, bias=False), dense()), "0.weight"),
-    "parametrized": (
-        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(N, N, bias=False)),
-        "parametrizations.weight.original0, parametrizations.weight.original1",
-    ),
-    "attention": (
-        lambda: attention(batch_first=True),
-        "self_attn.in_proj_weight, self_attn.in_proj_bias, self_attn.out_proj.weight, "
-        "self_attn.out_proj.bias",
-    ),
-    "recurrent": (
-        lambda: Net(
-            lambda m, x: m.a(m.r(x)[0]), r=nn.GRU(N, N, bias=False, batch_first=True), a=dense()
-        ),
-        "r.weight_ih_l0, r.weight_hh_l0",
-    ),
-    "sparse table": (
-        lambda: Net(lambda m, x: m.table(x.argmax(-1)), table=nn.Embedding(N, N, sparse=True)),
-        "table.weight",
-    ),
-    "gradient penalty": (
-        lambda: Net(gradient_penalty, a=dense(), b=dense()),
-        "a.weight, a.bias, b.weight, b.bias",
-    ),
-    "gradient taken inside": (lambda: Net(adversarial, a=dense()), ""),
+    "a masked gradient": (masked, "0.weight"),
 }
 
 
@@ -151,17 +261,149 @@ def named(caplog):
     return ", ".join(record.args[0] for record in caplog.records if record.name == "noisebatch")
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_model(case, caplog):
-    make, replayed = CASES[case]
-    model = make()
-    for count in (N, 7):  # the second batch does not divide, and meets a plan made for the first
+def assert_read_exactly(model, loss_fn=cross_entropy, **options):
+    for count in (N, 7, N):  # the second does not divide, and meets a plan made for the first
         x, y = torch.randn(count, N, N), torch.randint(N, (count, N))
-        expected = oracle.loop(model, cross_entropy, x, y, 2)
+        expected = oracle.loop(model, loss_fn, x, y, 2)
         model.zero_grad()
-        oracle.assert_matches(measure_noise(model, cross_entropy, x, y, 2), expected)
+        oracle.assert_matches(measure_noise(model, loss_fn, x, y, 2, **options), expected)
         oracle.assert_gradient(model, expected.mean)
-    assert named(caplog) == replayed
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_model(case):
+    assert_read_exactly(CASES[case](), engine="one_pass")
+
+
+@pytest.mark.parametrize("case", ["tied", "parametrized", "routed rows", "overlapping views"])
+def test_weights_too_large_to_hold_all_their_shares(case, monkeypatch):
+    monkeypatch.setattr("noisebatch.noise.shares.BLOCK_ELEMENTS", 20)
+    assert_read_exactly(CASES[case](), engine="one_pass")
+
+
+@pytest.mark.parametrize("case", UNREAD)
+def test_what_cannot_be_read_is_named_estimated_and_trained_as_ever(case, caplog):
+    make, names = UNREAD[case]
+    model, readings, gradients = make(), [], []
+    for _ in range(200):
+        x, y = torch.randn(N, N, N), torch.randint(N, (N, N))
+        gradients.append(oracle.flat_gradient(model, cross_entropy(model(x), y)))
+        model.zero_grad()
+        readings.append(measure_noise(model, cross_entropy, x, y, 2).example_variance)
+        oracle.assert_gradient(model, gradients[-1])
+    assert named(caplog) == names
+    true = N * torch.stack(gradients).var(0).sum().item()
+    assert sum(readings) / len(readings) == pytest.approx(true, rel=0.1)
+    with pytest.raises(InputError, match=f"cannot measure {names}; use engine auto"):
+        measure_noise(model, cross_entropy, x, y, 2, engine="one_pass")
+
+
+@pytest.mark.parametrize("case", ["shuffled inside", "gradient penalty"])
+def test_the_loop_engine_reads_those_exactly(case):
+    assert_read_exactly(UNREAD[case][0](), engine="loop")
+
+
+def test_a_gradient_penalty_that_first_comes_later_is_trained_rightly():
+    model = Net(lambda m, x: m.b(m.a(x).tanh()), a=dense(), b=dense())
+    assert_read_exactly(model)
+    model.compute = gradient_penalty
+    x, y = torch.randn(N, N, N), torch.randint(N, (N, N))
+    expected = oracle.flat_gradient(model, cross_entropy(model(x), y))
+    model.zero_grad()
+    measure_noise(model, cross_entropy, x, y, 2)
+    oracle.assert_gradient(model, expected)
+
+
+def test_a_weight_in_two_reentrant_checkpoints_is_read_from_the_second_step():
+    model = checkpointed(True, twice=True)
+    measure_noise(model, cross_entropy, torch.randn(N, N, N), torch.randint(N, (N, N)), 2)
+    assert_read_exactly(model)
+
+
+def test_a_penalty_in_the_loss_counts_in_the_norm_and_not_in_the_variance():
+    model, x, y = dense(), torch.randn(N, N, N), torch.randint(N, (N, N))
+    expected = oracle.loop(model, cross_entropy, x, y, 2)
+    for _ in range(2):
+        model.zero_grad()
+        reading = measure_noise(
+            model,
+            lambda o, t: cross_entropy(o, t) + model.weight.square().sum(),
+            x,
+            y,
+            2,
+            engine="one_pass",
+        )
+        assert reading.grad_variance == pytest.approx(expected.grad_variance, rel=1e-4)
+        whole = oracle.current_gradient(model.parameters()).norm().item()
+        assert reading.grad_norm == pytest.approx(whole) != pytest.approx(expected.grad_norm)
+
+
+def test_a_rule_of_the_users():
+    class Own(Scaled):
+        pass
+
+    register_rule(Own, lambda grads, inputs, weight: (grads * inputs).sum(1))
+    assert_read_exactly(with_weight(lambda m, x: Own.apply(m.a(x), m.w), N), engine="one_pass")
+    register_rule(Own, lambda grads, inputs, weight: grads)
+    with pytest.raises(InputError, match=r"must give shape \(4, 8\)"):
+        assert_read_exactly(with_weight(lambda m, x: Own.apply(x, m.w), N))
+    with pytest.raises(InputError, match="a rule is for"):
+        register_rule(nn.Linear, print)
+
+
+@pytest.mark.parametrize("engine", ["auto", "loop"])
+def test_a_summed_loss(engine):
+    model, x, y = dense(), torch.randn(N, N, N), torch.randint(N, (N, N))
+    expected = oracle.loop(model, lambda o, t: N * N * cross_entropy(o, t), x, y, 2)
+    summed = partial(cross_entropy, reduction="sum")
+    oracle.assert_matches(measure_noise(model, summed, x, y, 2, engine=engine), expected)
+
+
+def test_bf16_with_padding_is_read_from_the_one_pass():
+    model, x, y = CASES["attention"](), torch.randn(N, N, N), torch.randint(N, (N, N))
+    y[::2, 3:] = -100
+    expected = oracle.loop(model, cross_entropy, x, y, 2, lambda y: (y >= 0).sum())
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16):
+            reading = measure_noise(model, cross_entropy, x, y, 2, engine="one_pass")
+        oracle.assert_matches(reading, expected, 0.05)
+
+
+def test_recurrent_layers_draw_the_dropout_that_they_would_have():
+    model = Net(
+        lambda m, x: m.r(x)[0],
+        r=nn.LSTM(N, N // 2, 3, dropout=0.5, batch_first=True, bidirectional=True),
+    )
+    for step in range(2):
+        x, y = torch.randn(N, 5, N), torch.randint(N, (N, 5))
+        torch.manual_seed(step)
+        expected = oracle.flat_gradient(model, cross_entropy(model(x), y))
+        model.zero_grad()
+        torch.manual_seed(step)
+        measure_noise(model, cross_entropy, x, y, 2, engine="one_pass")
+        oracle.assert_gradient(model, expected)
+
+
+def test_hooks_on_activations_see_the_real_gradient_alone():
+    seen = []
+
+    def compute(m, x):
+        (hidden := m.a(x)).register_hook(seen.append)
+        return m.b(hidden)
+
+    model = Net(compute, a=dense(), b=dense())
+    model.b.register_full_backward_hook(lambda _, inputs, outputs: seen.append(inputs[0]))
+    with torch.autograd.set_detect_anomaly(True):
+        measure_noise(
+            model,
+            cross_entropy,
+            torch.randn(N, N, N),
+            torch.randint(N, (N, N)),
+            2,
+            engine="one_pass",
+        )
+    assert len(seen) == 2
+    assert all(gradient.isfinite().all() for gradient in seen)
 
 
 @pytest.mark.parametrize(
@@ -322,25 +564,6 @@ def test_a_compiled_model_is_measured_eagerly_and_stays_compiled():
         assert (len(graphs), len(runs)) == (1, step + 1)
 
 
-def test_one_pass_refuses_what_would_need_a_replay():
-    x = torch.randn(N, N)
-    with pytest.raises(InputError, match="cannot measure gain; use engine auto"):
-        measure_noise(CASES["bare parameter"][0](), functional.mse_loss, x, x, 2, engine="one_pass")
-
-
-def test_a_sharded_model_is_refused(tmp_path):
-    from torch.distributed.fsdp import fully_shard
-
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/m", world_size=1, rank=0)
-    try:
-        mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        fully_shard(model := dense(), mesh=mesh)
-        with pytest.raises(InputError, match="sharded"):
-            measure_noise(model, functional.mse_loss, torch.randn(N, N), torch.randn(N, N))
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 def test_the_model_is_left_as_it_was_even_after_an_error():
     model, x = nn.Sequential(dense()), torch.randn(N, N)
     measure_noise(model, functional.mse_loss, x, x, 2)
@@ -348,7 +571,7 @@ def test_the_model_is_left_as_it_was_even_after_an_error():
     with pytest.raises(InputError, match="one number"):
         measure_noise(model, nn.MSELoss(reduction="none"), x, x, 2)
     assert torch.equal(model[0].weight.grad, gradient)
-    assert "forward" not in vars(pickle.loads(pickle.dumps(model))[0])
+    assert not torch.overrides.has_torch_function([x]), "nothing is intercepted any more"
     reference = weakref.ref(model)
     del model
     gc.collect()

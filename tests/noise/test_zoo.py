@@ -18,7 +18,9 @@ def in_float64(model, batch, micro_batch):
     pieces = zip(*(tensor.split(micro_batch) for tensor in wide.values()), strict=True)
     parts = [dict(zip(wide, piece, strict=True)) for piece in pieces]
     sizes = [len(part["labels"]) for part in parts]
-    return oracle.statistics([oracle.flat_gradient(model, model(p)) for p in parts], sizes, sum(sizes))
+    return oracle.statistics(
+        [oracle.flat_gradient(model, model(p)) for p in parts], sizes, sum(sizes)
+    )
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -51,9 +51,10 @@ class Comparison:
     @property
     def drift(self) -> float:
         """The part of the near distance that is due to the moving weights."""
-        # Without momentum they overshoot, and neighbours are opposed by as much as they would agree.
+        # With momentum it grows with the steps between, a little faster than in proportion.
+        # Without, they overshoot, and neighbours are opposed by as much as they would agree.
         overshoot = 2 * (self.near - self.ceiling)
-        return max(self.far - self.near, overshoot, 0)
+        return max((self.far - self.near) / 2, overshoot)
 
     @property
     def ratio(self) -> float:

@@ -67,23 +67,26 @@ class Inventory:
     def has_batch_statistics(self) -> bool:
         return any(map(uses_batch_statistics, self._norms))
 
+    @property
+    def is_gathered(self) -> bool:
+        return all(p in self.gathered for p in self.parameters if is_sharded(p))
+
     def await_gathering(
         self, model: nn.Module, found: Callable[[Tensor, Tensor], None], undo: ExitStack
     ) -> None:
         """Until `undo` closes, call `found(sharded, whole)` as FSDP first gathers a parameter."""
-        for unit in model.modules():
-            if hasattr(unit, "unshard"):
-                places = [
-                    (own_parameters(module), name, parameter)
-                    for module in unit.modules()
-                    for name, parameter in own_parameters(module).items()
-                    if parameter in self.names and parameter not in self.gathered
-                ]
-                look = torch.compiler.disable(partial(self._look, places, found))
-                undo.enter_context(unit.register_forward_pre_hook(look))
+        for unit in (each for each in model.modules() if hasattr(each, "unshard")):
+            places = [
+                (own_parameters(module), name, parameter)
+                for module in unit.modules()
+                for name, parameter in own_parameters(module).items()
+                if parameter in self.names and parameter not in self.gathered
+            ]
+            look = torch.compiler.disable(partial(self._look, places, found))
+            undo.enter_context(unit.register_forward_pre_hook(look))
 
     def _look(self, places: list[Any], found: Callable[[Tensor, Tensor], None], *_: Any) -> None:
         for table, name, sharded in places:
-            if sharded not in self.gathered and not is_sharded(whole := table[name]):
+            if sharded not in self.gathered and (whole := table[name]) is not sharded:
                 self.gathered[sharded] = whole
                 found(sharded, whole)

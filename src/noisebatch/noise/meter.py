@@ -243,7 +243,7 @@ class NoiseMeter:
         assert self._inventory is not None and self._tally is not None
         if self._inventory.is_sharded:
             pairs = zip(self._inventory.parameters, gradients, strict=True)
-            norms = sharded_norms([torch.zeros_like(p) if g is None else g for p, g in pairs])
+            norms = sharded_norms([p.detach() * 0 if g is None else g for p, g in pairs])
         else:
             sizes = [None if each is None else norm(each) for each in gradients]
             norms = stack_or_zeros(sizes, self._inventory.parameters[0])

@@ -101,8 +101,11 @@ def sharded_norms(tensors: Sequence[Any]) -> Tensor:
     """The norms of tensors that are spread over all ranks. Every rank must call this."""
     squares = []
     for tensor in tensors:
-        sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-        shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
-        squares.append(squared_norm(tensor.to_local()) * shards / distributed.get_world_size())
+        shards = 1
+        if is_sharded(tensor):
+            sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+            shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+            tensor = tensor.to_local()
+        squares.append(squared_norm(tensor) * shards / distributed.get_world_size())
     distributed.all_reduce(message := torch.stack(squares))
     return message.sqrt()

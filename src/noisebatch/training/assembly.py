@@ -172,7 +172,9 @@ def build_learner(settings: Settings, splits: Splits, ranks: Ranks = ALONE) -> L
     decider = Decider(controller, noise["every"])
     decider.serve(Job(rate.lr, None, population, takes_normalized_steps(optimizer.defaults)))
     halve = controller.halves_small_batches
-    meter = NoiseMeter(noise["micro_batch"], noise["engine"], noise["per_layer"], halve)
+    meter = NoiseMeter(
+        noise["micro_batch"], noise["engine"], noise["per_layer"], halve, suspicious=False
+    )
     return Learner(
         model,
         build_task(settings, splits.spec, model.loss if isinstance(model, Linear) else None, ranks),

@@ -130,6 +130,7 @@ class AdaptiveBatch(NoiseMonitor):
         self._backpropagated = True
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        self._end_pass()
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         scaled = self._scaler is not None
         if scaled and not self._backpropagated:  # Lightning skips this step, and its gradients
@@ -144,8 +145,8 @@ class AdaptiveBatch(NoiseMonitor):
         released = bool(self._held)
         if released:
             self._release(parameters, trainer.accumulate_grad_batches / self._held_batches)
-        self._end_step(trainer, 1.0, summed=not released)
-        self._unlogged |= {"batch_size": float(used), "lr_gain": self._step_gain.factor}
+        self._end_step(trainer, 1.0, summed=not released, examples=used)
+        self._report(trainer, {"batch_size": float(used), "lr_gain": self._step_gain.factor})
         # The scaler has checked only the last window for overflow.
         gradients = (parameter.grad for parameter in parameters if parameter.grad is not None)
         if scaled and self._held_windows > 1 and not total_norm(gradients).isfinite():

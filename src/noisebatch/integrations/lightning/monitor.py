@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+)
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
@@ -19,6 +24,7 @@ from noisebatch.control.coupling import takes_normalized_steps
 from noisebatch.control.recommendation import Recommendation
 from noisebatch.errors import InputError
 from noisebatch.formats.migrations import FORMAT, current_noise_state
+from noisebatch.integrations.pace import Pace
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
 from noisebatch.tensors.device import Scale, loss_scale
@@ -39,14 +45,15 @@ class NoiseMonitor(Callback):
     Args:
         micro_batch: examples in a micro-batch; 1 gives per-example statistics. A micro-batch never
             spans two loader batches.
-        every: measure one step in this many.
-        engine: `auto` reads the ordinary backward pass, and runs `training_step` again on slices
-            only for parameters that have no rule; `one_pass` refuses those; `loop` does it for all.
+        every: measure one step in this many. Left out, the first ten are measured, and then as
+            many as cost 2% of the time.
+        engine: `auto` reads the ordinary backward pass, and estimates what it cannot read there;
+            `one_pass` refuses that; `loop` runs `training_step` again on each micro-batch.
         per_layer: also log each layer's figures, as `snr/<layer>` and so on.
         smoothing: estimate `noise_scale` by moving averages that keep this part of their old
             value. Left out, a Kalman filter estimates it.
         weights: a batch → each example's weight in the loss, to weight the variance alike.
-        batch_axis: the batch's example axis. Left out, it is found by test.
+        batch_axis: the batch's example axis. Left out, it is found in the graph.
     """
 
     _controller: Controller | None = None
@@ -65,6 +72,7 @@ class NoiseMonitor(Callback):
         controller = self._controller or FixedController(smoothing=smoothing)
         self.meter = NoiseMeter(micro_batch, engine, per_layer, controller.halves_small_batches)
         self.decider = Decider(controller, every)
+        self._pace = Pace() if every is None and self._controller is None else None
         self.reading: Reading | None = None
         self.weights, self.batch_axis = weights, batch_axis
         self._scaler: torch.amp.GradScaler | None = None
@@ -72,6 +80,7 @@ class NoiseMonitor(Callback):
         self._pass = ExitStack()
         self._begin_backward: Callable[..., None] = do_nothing
         self._unlogged: dict[str, float] = {}
+        self._is_read = False  # the step in progress
 
     @property
     def noise_scale(self) -> float:
@@ -94,9 +103,9 @@ class NoiseMonitor(Callback):
             )
         if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise InputError(f"{name} must see the batch: let training_step take `batch`")
-        whole_gradients = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
-        if not whole_gradients or isinstance(strategy, DeepSpeedStrategy):
-            raise InputError(f"{name} needs whole gradients: use one device or strategy='ddp'")
+        served = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
+        if not served or isinstance(strategy, DeepSpeedStrategy):
+            raise InputError(f"{name} needs one device, DDP, or FSDP2 under ModelParallelStrategy")
         if sum(isinstance(other, NoiseMonitor) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("use one of NoiseMonitor and AdaptiveBatch; both log the same figures")
 
@@ -115,12 +124,16 @@ class NoiseMonitor(Callback):
                 f"{type(self).__name__} cannot split a batch that is a list of examples; stack or "
                 "pad them into tensors in the loader's collate_fn"
             )
+        if self._pace is not None:
+            self._pace.resume()
         self.decider.serve(self._job(trainer))
+        self._scale, self._is_read = loss_scale(self._scaler, pl_module.device), False
+        if not (self._pace or self.decider).measuring:
+            return
         optimized = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
         # A lazy layer takes its shape, and its random weights, from the first real step.
-        if not self.decider.measuring or any(map(torch.nn.parameter.is_lazy, optimized)):
+        if any(map(torch.nn.parameter.is_lazy, optimized)):
             return
-        self._scale = loss_scale(self._scaler, pl_module.device)
         watching = self.meter.watch(
             pl_module,
             batch,
@@ -141,11 +154,20 @@ class NoiseMonitor(Callback):
         if _window_is_over(trainer):
             self._on_window_backpropagated(trainer)
 
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        self._end_pass()
+        if not self._is_read:  # the last `training_step` returned None
+            self._on_window_backpropagated(trainer)
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._end_pass()  # training_step may have returned None
         if _window_is_over(trainer):
             self._on_window_end()
             self._log(trainer)
+            if self._pace is not None:
+                self._pace.end_step(_ranks(trainer).largest)
+        elif self._pace is not None:
+            self._pace.pause()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_pass()
@@ -178,22 +200,29 @@ class NoiseMonitor(Callback):
 
     def _on_window_backpropagated(self, trainer: Trainer) -> None:
         """Read the step: Lightning's accumulation is complete, and nothing has touched `.grad`."""
-        self._end_step(trainer, self._scale, summed=True)
+        if not self._is_read:  # some optimizers evaluate the loss several times
+            self._end_step(trainer, self._scale, summed=True)
 
     def _on_window_end(self) -> None:
         self.meter.discard()
 
-    def _end_step(self, trainer: Trainer, scale: Scale, summed: bool) -> None:
-        ranks = Ranks(trainer.global_rank, trainer.world_size)
-        reading = self.meter.read(scale, self.decider.job.population, ranks, summed)
+    def _end_step(
+        self, trainer: Trainer, scale: Scale, summed: bool, examples: int | None = None
+    ) -> None:
+        ranks, self._is_read = _ranks(trainer), True
+        reading = self.meter.read(scale, self.decider.job.population, ranks, summed, examples)
         figures = self.decider.update(reading, ranks.largest)
         self.reading = reading or self.reading
         if reading is not None and math.isfinite(reading.grad_norm):  # no overflow
-            self._unlogged |= {k: v for k, v in figures.items() if not math.isnan(v)}
+            self._report(trainer, {k: v for k, v in figures.items() if not math.isnan(v)})
+
+    def _report(self, trainer: Trainer, figures: dict[str, float]) -> None:
+        self._unlogged |= figures
+        values = torch.tensor(list(figures.values())).unbind()
+        trainer.callback_metrics.update(zip(figures, values, strict=True))
 
     def _log(self, trainer: Trainer) -> None:
         """Hand the figures to the loggers. `self.log` would cost more than measuring does."""
-        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in self._unlogged.items()})
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if self._unlogged and interval and trainer.global_step % interval == 0:
             for logger in trainer.loggers:
@@ -203,17 +232,21 @@ class NoiseMonitor(Callback):
     def _rerun(
         self, trainer: Trainer, pl_module: LightningModule, batch_idx: int, batch: Any
     ) -> Iterator[Tensor]:
-        """The loss again. The meter calls this in a sandbox, which also undoes the muting."""
+        """The loss again, for the loop engine. Its sandbox also undoes the muting."""
         for module in pl_module.modules():
             if isinstance(module, LightningModule):
                 vars(module)["log"] = do_nothing
-        takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
-        arguments = (batch, batch_idx) if takes_index else (batch,)
+        takes = inspect.getfullargspec(inspect.unwrap(pl_module.training_step))
+        arguments = (batch, batch_idx) if takes.varargs or len(takes.args) > 2 else (batch,)
         with trainer.precision_plugin.train_step_context():
             output = pl_module.training_step(*arguments)
         loss = output["loss"] if isinstance(output, Mapping) else output
         if loss is not None:
             yield loss * self._scale
+
+
+def _ranks(trainer: Trainer) -> Ranks:
+    return Ranks(trainer.global_rank, trainer.world_size)
 
 
 def _window_is_over(trainer: Trainer) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from noisebatch.errors import InputError
 from noisebatch.noise.engines.carrying import Carrier
 from noisebatch.noise.engines.interception import Interceptor
 from noisebatch.noise.engines.ledger import Entry, of_whole, settle
@@ -23,6 +24,7 @@ from noisebatch.tensors.graph import edge_of, nodes_behind
 from noisebatch.tensors.norms import norm, widen
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import compiler_is_loaded, unintercepted
+from noisebatch.tensors.ranks import is_sharded
 
 
 @contextmanager
@@ -65,14 +67,10 @@ class OnePass:
         self._listening = self._taking_shares = False
         slicer = Slicer(split, self._take_reduced)
         self.interceptor = Interceptor(inventory, planner.layouts, self, slicer)
-        if inventory.is_sharded:
-            for sharded, whole in inventory.gathered.items():
-                self._hook(sharded, whole)
-            if not inventory.gathered:
-                inventory.await_gathering(model, self._hook, self._undo)
-        else:
-            for parameter in inventory.parameters:
-                self._hook(parameter, parameter)
+        for parameter in inventory.parameters:
+            self._hook(parameter, inventory.gathered.get(parameter, parameter))
+        if inventory.is_sharded and not inventory.is_gathered:
+            inventory.await_gathering(model, self._hook, self._undo)
         if tapping:
             self._undo.callback(slicer.close)
             self._undo.enter_context(uncompiled())
@@ -159,6 +157,8 @@ class OnePass:
     def _arrive(self, parameter: Tensor, gradient: Tensor | None) -> None:
         if gradient is None or not self._listening:
             return
+        if self._inventory.is_sharded and is_sharded(gradient):
+            raise InputError("a tensor-parallel model cannot be measured; use DDP or FSDP2 alone")
         with unintercepted(), torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
             if parameter in self.repeated:
                 earlier = self._pieces.get(parameter)

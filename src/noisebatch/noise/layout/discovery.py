@@ -38,7 +38,7 @@ class Findings:
     """Each tap's layout, or None if no axis holds its examples. One not reached is absent.
 
     Attributes:
-        objections: taps without a layout, though they met more than constants.
+        objections: taps whose rows cannot be told apart, though they met more than constants.
         mixes_examples: some row's gradient comes from several examples.
         is_plain: some tap has the examples on an axis of their own.
     """
@@ -138,10 +138,10 @@ def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Fi
                 passing.append(each)
         options[tap.key].append(passing)
         found.separate_calls += bool(passing)
-        if not tap.is_tentative:
-            found.objections += not passing
-            overlaps = [(first[each.axis] & second[each.axis]).any() for each in fitting]
-            found.mixes_examples |= bool(overlaps) and all(overlaps)
+        overlaps = [(first[each.axis] & second[each.axis]).any() for each in fitting]
+        if not tap.is_tentative and not passing and all(overlaps):
+            found.objections += 1
+            found.mixes_examples |= bool(overlaps)
     for key, (passing, *others) in options.items():
         chosen = next((each for each in passing if all(each in other for other in others)), None)
         found.layouts[key] = chosen
