@@ -129,15 +129,17 @@ class Calibration:
             self._stop_following()
             return
         self._steps_to_follow -= 1
-        distances = self._succession.add(parameters, scale, examples or self._latest[2])
-        if distances is not None:
-            self._compare(distances)
+        own, slots, last_size = self._latest
+        unread = [parameters[slot] for slot in slots if slot < len(parameters)]
+        read = (
+            [p for slot, p in enumerate(parameters) if slot not in slots] if slots else parameters
+        )
+        if distances := self._succession.add(read, unread, scale, examples or last_size):
+            self._compare(own, *distances)
 
-    def _compare(self, distances: Distances) -> None:
-        own, unread, _ = self._latest
-        missing = [sum(column[slot] for slot in unread) for column in distances]
-        self._unread.add(missing[2], *missing)
-        self._read.add(own, *(sum(c) - m for c, m in zip(distances, missing, strict=True)))
+    def _compare(self, own: float, read: Distances, unread: Distances) -> None:
+        self._read.add(own, *read)
+        self._unread.add(unread.ceiling, *unread)
         if self._suspicious:  # it takes more to be found coupled than to stay so
             margin = self._read.exceeds(STEP_MARGIN)
             self._found_coupled = margin > (0.2 if self._found_coupled else 1)

@@ -17,39 +17,42 @@ SPAN = 3  # steps
 
 
 class Distances(NamedTuple):
-    """For each parameter, what S would be if the gradients' differences were all noise.
+    """What S would be if the gradients' differences were all noise.
 
     Attributes:
         near, far: from steps that are one and two apart.
         ceiling: from the gradients themselves, as if there were no signal.
     """
 
-    near: list[float]
-    far: list[float]
-    ceiling: list[float]
+    near: float
+    far: float
+    ceiling: float
 
 
 class Succession:
     def __init__(self) -> None:
-        self.sketches: list[tuple[Tensor, int]] = []  # and the examples of each step
+        self.sketches: list[tuple[Tensor, int, int]] = []  # each with its cut and its examples
 
-    def add(self, parameters: Sequence[Tensor], scale: Scale, examples: int) -> Distances | None:
-        """Take the step's `.grad`. Returns distances once `SPAN` steps in a row have been taken."""
-        parts = [_sketch(parameter) for parameter in parameters]
-        device, lengths = parts[0].device, tuple(len(part) for part in parts)
-        sketch = unscaled(torch.cat([part.to(device) for part in parts]), scale)
-        earlier = [(s.to(sketch), n) for s, n in self.sketches if s.shape == sketch.shape]
-        self.sketches = [*earlier[1 - SPAN :], (sketch, examples)]
+    def add(
+        self, first: Sequence[Tensor], second: Sequence[Tensor], scale: Scale, examples: int
+    ) -> list[Distances]:
+        """Take the `.grad` of two groups of parameters. After `SPAN` steps, gives both's distances."""
+        parts = [_sketch(parameter) for parameter in (*first, *second)]
+        sketch = unscaled(torch.cat([part.to(parts[0].device) for part in parts]), scale)
+        cut = sum(part.numel() for part in parts[: len(first)])
+        earlier = [each for each in self.sketches if (len(each[0]), each[1]) == (len(sketch), cut)]
+        self.sketches = [*earlier[1 - SPAN :], (sketch, cut, examples)]
         if len(self.sketches) < SPAN:
-            return None
-        (a, b, c), sizes = zip(*self.sketches, strict=True)
-        first, middle, last = (1 / size for size in sizes)
-        near = ((a - b).square_() + (b - c).square_()) / (first + 2 * middle + last)
-        far = (a - c).square_() / (first + last)
-        ceiling = (a.square() + 2 * b.square() + c.square()) / (first + 2 * middle + last)
-        sums = sketch.new_zeros(3, len(parts))
-        sums.index_add_(1, _owners(lengths, device), torch.stack([near, far, ceiling]))
-        return Distances(*sums.tolist())
+            return []
+        steps = torch.stack([each[0].to(sketch) for each in self.sketches])
+        rows = torch.cat([steps, steps - steps.roll(1, 0)]).square_()
+        sums = torch.stack([rows[:, :cut].sum(1), rows[:, cut:].sum(1)]).tolist()
+        early, middle, late = (1 / each[2] for each in self.sketches)
+        both = early + 2 * middle + late
+        return [
+            Distances((ab + bc) / both, ac / (early + late), (a + 2 * b + c) / both)
+            for a, b, c, ac, ab, bc in sums
+        ]
 
     def clear(self) -> None:
         self.sketches = []
@@ -83,8 +86,3 @@ def _width(size: int) -> int:
 def _signs(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return (2 * torch.randint(2, (count,), generator=generator, device="cpu") - 1).to(device, dtype)
-
-
-@cache
-def _owners(lengths: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.repeat_interleave(torch.tensor(lengths, device="cpu")).to(device)

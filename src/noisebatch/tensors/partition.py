@@ -1,6 +1,5 @@
 """Consecutive examples, cut into slices."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ class Partition:
     size: int
 
     def __len__(self) -> int:
-        return math.ceil(self.examples / self.size)
+        return -(-self.examples // self.size)
 
     def __iter__(self) -> Iterator[slice]:
         for start in range(0, self.examples, self.size):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from noisebatch.tensors.device import full_precision
 from noisebatch.tensors.private import own_buffers, replace_buffers
 from noisebatch.tensors.random_streams import random_streams_restored
 
@@ -107,6 +108,5 @@ def sandbox(model: nn.Module) -> Iterator[None]:
 
 
 def backward(loss: Tensor) -> None:
-    """Backpropagate with autocast off, which would otherwise round the statistics to 16 bits."""
-    with torch.autocast(loss.device.type, enabled=False):
+    with full_precision(loss):
         loss.backward()

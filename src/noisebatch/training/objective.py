@@ -161,7 +161,7 @@ class Objective:
             outputs, loss, weight = self._forward(batch.inputs, batch.targets)
             if isinstance(weight, Tensor) and weight != batch.targets.numel():
                 return None
-            if seen.interceptor.met_unknown:
+            if seen.interceptor.tapper.met_unknown:
                 planner.search(model, loss, [batch.size])
             seen.listen(blocks, take_shares=True)
             backward(loss)

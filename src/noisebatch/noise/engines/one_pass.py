@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from noisebatch.errors import InputError
 from noisebatch.noise.engines.carrying import Carrier
 from noisebatch.noise.engines.interception import Interceptor
-from noisebatch.noise.engines.ledger import Entry, of_whole, settle
+from noisebatch.noise.engines.ledger import Entry, of_whole, settle, settle_small, small_shares
 from noisebatch.noise.engines.origins import Form
-from noisebatch.noise.engines.recurrent import Slicer
+from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.engines.taps import Tap
 from noisebatch.noise.inventory import Inventory
 from noisebatch.noise.layout.axes import Regular, RowLayout
 from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.rules.base import Call
 from noisebatch.noise.shares import Reduced
+from noisebatch.tensors.device import full_precision
 from noisebatch.tensors.graph import edge_of, nodes_behind
 from noisebatch.tensors.norms import norm, widen
 from noisebatch.tensors.partition import Partition
@@ -64,6 +65,7 @@ class OnePass:
         self._inventory, self._planner, self._undo = inventory, planner, ExitStack()
         self._entries = defaultdict[Tensor, list[Entry]](list)
         self._pieces: dict[Tensor, Tensor] = {}
+        self._small: dict[Tensor, tuple[Tensor, Tensor]] = {}  # gradients and stacked shares
         self._listening = self._taking_shares = False
         slicer = Slicer(split, self._take_reduced)
         self.interceptor = Interceptor(inventory, planner.layouts, self, slicer)
@@ -89,6 +91,9 @@ class OnePass:
         self.interceptor.penalties.clear()
         while self._pieces:
             self._settle(*self._pieces.popitem())
+        for parameter, found in settle_small(self._small):
+            self.arrived[parameter], self.norms[parameter], self.totals[parameter] = found
+        self._small.clear()
         self._entries.clear()
 
     def formed_shares(self, parameter: Tensor) -> Tensor | None:
@@ -159,26 +164,28 @@ class OnePass:
             return
         if self._inventory.is_sharded and is_sharded(gradient):
             raise InputError("a tensor-parallel model cannot be measured; use DDP or FSDP2 alone")
-        with unintercepted(), torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
-            if parameter in self.repeated:
+        with unintercepted():
+            gradient = gradient.detach() if gradient.requires_grad else gradient
+            if self.repeated and parameter in self.repeated:
                 earlier = self._pieces.get(parameter)
-                self._pieces[parameter] = (
-                    widen(gradient).clone() if earlier is None else earlier + gradient
-                )
+                piece = widen(gradient)
+                self._pieces[parameter] = piece.clone() if earlier is None else earlier + piece
             elif parameter in self.arrived:  # a reentrant checkpoint runs backward calls of its own
                 self.repeated.add(parameter)
-                self.norms.pop(parameter, None)
-                self.totals.pop(parameter, None)
-                self._entries.pop(parameter, None)
+                self.arrived[parameter] = norm(gradient)
+                for table in (self.norms, self.totals, self._entries, self._small):
+                    table.pop(parameter, None)
             else:
                 self._settle(parameter, gradient)
 
     def _settle(self, parameter: Tensor, gradient: Tensor) -> None:
-        self.arrived[parameter] = size = norm(gradient)
-        entries = self._entries.pop(parameter, None)
-        if not entries:
+        entries = self._entries.pop(parameter, [])
+        if (stacked := small_shares(entries, gradient)) is not None:
+            self.arrived[parameter], self._small[parameter] = gradient, (gradient, stacked)
             return
-        if len(entries) == 1 and entries[0].total is gradient:
-            self.norms[parameter], self.totals[parameter] = entries[0].shares.norms(), size
-        elif (settled := settle(parameter, entries, len(self.split))) is not None:
-            self.norms[parameter], self.totals[parameter] = settled
+        self.arrived[parameter] = size = norm(gradient)
+        with full_precision(gradient):
+            if len(entries) == 1 and entries[0].total is gradient:
+                self.norms[parameter], self.totals[parameter] = entries[0].shares.norms(), size
+            elif entries and (settled := settle(parameter, entries, len(self.split))):
+                self.norms[parameter], self.totals[parameter] = settled

@@ -14,6 +14,7 @@ from torch import Tensor
 from noisebatch.noise.engines.origins import Origin
 from noisebatch.noise.layout.axes import Selection
 from noisebatch.noise.rules.base import Arguments, Rule
+from noisebatch.tensors.device import full_precision
 from noisebatch.tensors.graph import Edge, Gradients, Node, is_custom
 from noisebatch.tensors.private import unintercepted
 
@@ -32,7 +33,8 @@ class Tap:
         origins: of the arguments that are weights.
         edges: where the shares of computed weights are carried back from, as far as `closed`.
         is_tentative: it met only constants, so it may have met no examples.
-        rerun: for a tap that replaces gradients, the operation on another input and weights.
+        rerun: for a tap that replaces gradients, the operation on another input, and on
+            stand-ins for its weights by `id`.
     """
 
     key: Hashable
@@ -45,7 +47,7 @@ class Tap:
     selection: Selection | None
     is_tentative: bool = False
     closed: frozenset[Edge] = field(default_factory=frozenset)
-    rerun: Callable[[Tensor | None, Mapping[str, Tensor]], Tensor] | None = None
+    rerun: Callable[[Tensor | None, Mapping[int, Tensor]], Tensor] | None = None
     kept: Any = None
     feeds_batch_norm: bool = False
 
@@ -80,7 +82,7 @@ class _Identity(torch.autograd.Function):
         if grads is None:
             return (None,) * len(ctx.needs_input_grad)
         (inputs,) = ctx.saved_tensors
-        with unintercepted(), torch.autocast(grads.device.type, enabled=False):
+        with unintercepted(), full_precision(grads):
             if not torch.is_grad_enabled():
                 found = tap.listener.hear(tap, inputs, grads)
                 return grads, None, None, None, *(found[name] for name in tap.origins if tap.rerun)
@@ -94,7 +96,7 @@ def _differentiable_gradients(tap: Tap, inputs: Tensor | None, grads: Tensor) ->
     """Under `create_graph`, gradients must depend on the real weights, not on detached ones."""
     assert tap.rerun is not None
     # Aliases, so that the gradient stops here and the parameters' hooks stay silent.
-    weights = {name: tap.arguments[name].view_as(tap.arguments[name]) for name in tap.origins}
+    weights = {id(w): w.view_as(w) for w in map(tap.arguments.__getitem__, tap.origins)}
     inputs = None if inputs is None else inputs.view_as(inputs)
     moving = [inputs] if inputs is not None and inputs.requires_grad else []
     is_narrow = grads.element_size() < 4

@@ -46,7 +46,7 @@ class WatchedPass:
     ) -> None:
         """`loss` is `coefficient` times the mean loss of this `fraction` of the step, scaled."""
         self._layout = next(iter(self.counts))
-        if self.listener.interceptor.met_unknown and loss.requires_grad:
+        if self.listener.interceptor.tapper.met_unknown and loss.requires_grad:
             self._find_layouts(loss)
         examples = self.counts[self._layout]
         split = Partition(examples, self.micro_batch_for(examples))

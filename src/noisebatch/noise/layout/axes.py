@@ -99,17 +99,19 @@ class Bins:
     """Rows that belong to micro-batches in any order, sorted into them and padded with zeros."""
 
     def __init__(self, owners: Tensor, micro_batches: Partition) -> None:
-        self.count = len(micro_batches)
+        self._count = len(micro_batches)
         bins, order = (owners // micro_batches.size).sort(stable=True)
-        ranks = torch.arange(len(bins), device=bins.device) - torch.searchsorted(bins, bins)
-        self.width = int(ranks.max()) + 1 if len(ranks) else 1
-        self.places = torch.empty_like(order).index_copy_(0, order, bins * self.width + ranks)
+        ends = torch.searchsorted(bins, torch.arange(self._count + 1, device=bins.device))
+        self._width = int(ends.diff().max())
+        places = ends[:-1, None] + torch.arange(self._width, device=bins.device)
+        (self._padding,) = (places >= ends[1:, None]).flatten().nonzero(as_tuple=True)
+        self._sources = order[places.flatten().clamp_(max=len(order) - 1)]
 
     def arrange(self, tensor: Tensor, row_dims: int) -> Tensor:
         """→ (micro-batches, rows of each, *the dimensions after the first `row_dims`)."""
-        padded = tensor.new_zeros(self.count * self.width, *tensor.shape[1:])
-        padded.index_copy_(0, self.places, tensor)
-        return padded.view(self.count, -1, *tensor.shape[row_dims:])
+        padded = tensor.index_select(0, self._sources).index_fill_(0, self._padding, 0)
+        rows = self._width * tensor.shape[1:row_dims].numel()
+        return padded.reshape(self._count, rows, *tensor.shape[row_dims:])
 
 
 @dataclass(frozen=True)

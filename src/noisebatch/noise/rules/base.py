@@ -41,6 +41,12 @@ class Call:
             self.groups = Partition(len(self.split), 1)
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether the rows of each example lie together, one example after another."""
+        layout = self.layout
+        return isinstance(layout, Regular) and not layout.axis and layout.part != "inner"
+
+    @property
     def owners(self) -> Tensor:
         """The example of each index along the layout's axis."""
         found = self.layout.owners(self.grads.shape, self.split.examples, self.selection)
@@ -55,6 +61,8 @@ class Call:
 
     def stacked(self, tensor: Tensor) -> Tensor:
         """A tensor with the output's rows → (micro-batches, rows of each, *features)."""
+        if self.is_in_order and not self.split.examples % self.split.size:
+            return tensor.reshape(len(self.split), -1, *tensor.shape[self.row_dims :])
         return self.groups.stack(self.arranged(tensor))
 
 

@@ -4,6 +4,7 @@ Scales, biases, class tokens, position tables and attention masks all come down 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,20 +13,6 @@ from torch import Tensor
 from noisebatch.noise.rules.base import Arguments, Call, Rule, serves
 from noisebatch.noise.shares import Shares, Stacked
 from noisebatch.tensors.norms import widen
-
-_ARITHMETIC = "add sub mul div true_divide pow addcmul addcdiv lerp where maximum minimum".split()
-_OPERATORS = "add sub mul truediv pow".split()
-# The operations that broadcast their operands, and so may be given a weight already expanded.
-ELEMENTWISE = frozenset(
-    operation
-    for owner, names in [
-        (torch, _ARITHMETIC),
-        (Tensor, [name + suffix for name in _ARITHMETIC for suffix in ("", "_")]),
-        (Tensor, [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")]),
-    ]
-    for name in names
-    if (operation := getattr(owner, name, None)) is not None
-)
 
 
 @serves(Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to, Tensor.repeat)
@@ -44,6 +31,10 @@ class Expand(Rule):
     def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
         weight, grads, axis = wanted["weight"], widen(call.grads), call.layout.axis
         sizes = (1,) * (grads.ndim - weight.ndim) + weight.shape
+        repeats = next((dim for dim, size in enumerate(sizes) if size > 1), len(sizes))
+        if call.is_in_order and repeats and sizes[repeats:] == grads.shape[repeats:]:
+            rows = replace(call, row_dims=repeats).stacked(grads)
+            return {"weight": Stacked(rows.sum(1).reshape(-1, *weight.shape))}
         for dim, size in enumerate(sizes):
             if dim != axis and 1 < size < grads.shape[dim]:  # tiled by `repeat`
                 grads = grads.unflatten(dim, (-1, size)).sum(dim)

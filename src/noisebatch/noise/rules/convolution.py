@@ -79,6 +79,13 @@ class Convolution(Rule):
         def as_products(block: slice) -> Tensor:
             """A kernel of one position is a dense layer."""
             kept = inputs[(..., *(slice(None, None, step) for step in stride))]
+            per_example = len(kept) * weight.numel() <= grads.numel()
+            if per_example and kept.stride(2) > 1 and grads.stride(2) > 1:  # spares a transpose
+                some = slice(block.start * split.size, block.stop * split.size)
+                left, right = (t[some].flatten(0, 1).flatten(2) for t in (grads, kept))
+                products = torch.bmm(left, right.mT).unflatten(0, (-1, grads.shape[1]))
+                stacked = Partition(len(products), split.size).stack(widen(products))
+                return stacked.sum(1).view(-1, *weight.shape)
             left, right = (
                 split.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
             )

@@ -27,9 +27,24 @@ class LayerNorm(Rule):
         inputs = widen(given["input"])
         return functional.layer_norm(inputs, given["normalized_shape"], eps=given["eps"])
 
+    def keep(self, output: Tensor) -> Any:
+        return kept_statistics(output)
+
     def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
+        inputs, weight = call.arguments["input"], wanted.get("weight")
+        if call.kept and weight is not None and _suits_own_kernel(call, inputs, weight):
+            # The layer's own kernel gives both sums in one sweep, with nothing written between.
+            pieces = zip(*map(call.stacked, (call.grads, inputs, *call.kept)), strict=True)
+            parts = [
+                torch.ops.aten.native_layer_norm_backward.default(
+                    d, x, weight.shape, mean, inverse, weight, weight, (False, True, True)
+                )[1:]
+                for d, x, mean, inverse in pieces
+            ]
+            products, sums = map(torch.stack, zip(*parts, strict=True))
+            return {"weight": Stacked(products), "bias": Stacked(sums)}
         rows = {"bias": call.grads}
-        if "weight" in wanted:
+        if weight is not None:
             rows["weight"] = self.normalize(call.arguments).mul_(call.grads)
         return {name: Stacked(call.stacked(widen(rows[name])).sum(1)) for name in wanted}
 
@@ -95,7 +110,7 @@ class BatchNorm(GroupNorm):
             return super().shares(call, wanted)
         mean, inverse_deviation = call.kept
         inputs, grads = call.arranged(call.arguments["input"]), call.arranged(call.grads)
-        if inputs.is_cpu and inputs[: call.groups.size].numel() >= SMALL_MICRO_BATCH:
+        if _suits_own_kernel(call, inputs, wanted["weight"]):
             # The layer's own kernel gives both sums in one sweep, with nothing written between.
             rows, weight = call.groups.size * inputs.shape[1], wanted["weight"]
             parts = [
@@ -112,6 +127,11 @@ class BatchNorm(GroupNorm):
             products = channel_sums(widen(inputs) * grads, call.groups)
             products = (products - mean * sums) * inverse_deviation
         return {"weight": Stacked(products), "bias": Stacked(sums)}
+
+
+def _suits_own_kernel(call: Call, inputs: Tensor, weight: Tensor) -> bool:
+    is_wide = inputs.dtype == weight.dtype and inputs.element_size() >= 4
+    return inputs.is_cpu and is_wide and inputs.numel() >= SMALL_MICRO_BATCH * len(call.split)
 
 
 def _by_running_statistics(given: Arguments) -> Tensor:

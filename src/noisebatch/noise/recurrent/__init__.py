@@ -1,0 +1,1 @@
+"""Recurrent layers, whose kernels show no gradient of a gate."""
