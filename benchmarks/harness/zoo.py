@@ -199,10 +199,34 @@ def gru(size):
     return from_tokens(size, body, lambda body, rows: body(rows)[0])
 
 
+def deberta(size):
+    relative = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}
+    settings = config(hf.DebertaV2Config, size, pooler_hidden_size=size.width, **relative)
+    settings.pooler_dropout = 0
+    return Job(Loss(hf.DebertaV2ForSequenceClassification(settings)), padded(size))
+
+
+def qwen_moe(size):
+    widths = dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], size.width)
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, **widths}
+    return decoder(hf.Qwen2MoeConfig, size, num_key_value_heads=2, **experts)
+
+
+def mamba(size):
+    return decoder(hf.MambaConfig, size, state_size=8)
+
+
+def beit(size):
+    shape = {"img_size": size.pixels, "patch_size": 8, "embed_dim": size.width, "num_heads": 4}
+    network = timm.create_model("beit_base_patch16_224", depth=2, num_classes=CLASSES, **shape)
+    return image_model(network, size)
+
+
 ZOO = {
     make.__name__: make
     for make in (
         *(bert, gpt2, llama, gemma, mixtral, t5, lora, wav2vec2, whisper),
         *(vit, convnext, mixer, swin, squeezenet, transformer, lstm, gru),
+        *(deberta, qwen_moe, mamba, beit),
     )
 }

@@ -81,9 +81,13 @@ class Blockwise:
         return self._sweep[1]
 
 
+def is_one_block(count: int, elements: int) -> bool:
+    return count * elements <= BLOCK_ELEMENTS
+
+
 def formed(block: Callable[[slice], Tensor], count: int, elements: int) -> Shares:
     """`count` shares of `elements` numbers each, kept whole if they fit in one block."""
-    if count * elements <= BLOCK_ELEMENTS:
+    if is_one_block(count, elements):
         return Stacked(widen(block(slice(0, count))))
     return Blockwise(block, count, elements)
 
@@ -134,7 +138,7 @@ def outer_products(left: Tensor, right: Tensor) -> Shares:
     # Writing, summing and squaring one number of a share costs about as much as 16 products.
     if rows * rows * (height + width) <= 16 * height * width:
         return Factored(left, right)
-    if count * height * width > BLOCK_ELEMENTS:
+    if not is_one_block(count, height * width):
         return Banded(left, right)
     return Stacked(widen(torch.bmm(left.mT, right)))
 

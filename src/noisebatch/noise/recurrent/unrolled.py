@@ -43,11 +43,9 @@ def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
 
 
 def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    sizes = [2 * state[0].shape[1], state[0].shape[1]]
-    (gates, new), (state_gates, state_new) = from_input.split(sizes, 1), from_state.split(sizes, 1)
-    reset, keep = (gates + state_gates).sigmoid_().chunk(2, 1)
-    new = torch.addcmul(new, reset, state_new).tanh_()
-    return (torch.addcmul(new, keep, state[0] - new),)
+    (reset, keep, new), own = from_input.chunk(3, 1), from_state.chunk(3, 1)
+    new = (own[2] * (reset + own[0]).sigmoid_()).add_(new).tanh_()
+    return (((state[0] - new) * (keep + own[1]).sigmoid_()).add_(new),)
 
 
 CELLS: dict[Any, Callable[[Tensor, Tensor, State], State]] = {
@@ -94,7 +92,7 @@ def _sweep(
     """Each step's output, the last state, and the state that each step began with."""
     outputs, before = [], []
     for from_input, offset in steps:
-        count, is_short = from_input.shape[0], from_input.shape[0] < state[0].shape[0]
+        is_short = (count := from_input.shape[0]) < state[0].shape[0]
         active = tuple(part[:count] for part in state) if is_short else state
         before.append(active[0].detach())
         new = cell(from_input, torch.addmm(offset, active[0], weight), active)

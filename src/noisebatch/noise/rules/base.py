@@ -36,9 +36,6 @@ class Call:
 
     def __post_init__(self) -> None:
         self._bins: Bins | None = None
-        self.groups = self.split  # how the first axis of `arranged` falls into micro-batches
-        if not isinstance(self.layout, Regular):
-            self.groups = Partition(len(self.split), 1)
 
     @property
     def is_in_order(self) -> bool:
@@ -52,18 +49,15 @@ class Call:
         found = self.layout.owners(self.grads.shape, self.split.examples, self.selection)
         return found.to(self.grads.device)
 
-    def arranged(self, tensor: Tensor) -> Tensor:
-        """A tensor with the output's rows → (`groups.examples`, rows of each, *features)."""
-        if isinstance(self.layout, Regular):
-            return self.layout.arrange(tensor, self.row_dims, self.split.examples)
-        self._bins = self._bins or Bins(self.owners, self.split)
-        return self._bins.arrange(tensor.movedim(self.layout.axis, 0), self.row_dims)
-
     def stacked(self, tensor: Tensor) -> Tensor:
         """A tensor with the output's rows → (micro-batches, rows of each, *features)."""
-        if self.is_in_order and not self.split.examples % self.split.size:
-            return tensor.reshape(len(self.split), -1, *tensor.shape[self.row_dims :])
-        return self.groups.stack(self.arranged(tensor))
+        layout, split = self.layout, self.split
+        if self.is_in_order and not split.examples % split.size:
+            return tensor.reshape(len(split), -1, *tensor.shape[self.row_dims :])
+        if isinstance(layout, Regular):
+            return split.stack(layout.arrange(tensor, self.row_dims, split.examples))
+        self._bins = self._bins or Bins(self.owners, split)
+        return self._bins.arrange(tensor.movedim(layout.axis, 0), self.row_dims)
 
 
 class Rule(ABC):
@@ -120,11 +114,6 @@ def serves(*operations: Any) -> Callable[[type[Rule]], type[Rule]]:
     return add
 
 
-def channel_sums(values: Tensor, groups: Partition) -> Tensor:
-    """(examples, rows, channels, *space) → (micro-batches, channels)."""
-    space = range(3, values.ndim)
-    if groups.examples % groups.size == 0:
-        grouped: Tensor = widen(values).unflatten(0, (-1, groups.size))
-        return grouped.sum((1, 2, *(d + 1 for d in space)))
-    per_example = widen(values).sum((1, *space))
-    return groups.stack(per_example[:, None]).sum(1)
+def channel_sums(values: Tensor) -> Tensor:
+    """(micro-batches, rows, channels, *space) → (micro-batches, channels)."""
+    return widen(values).sum((1, *range(3, values.ndim)))

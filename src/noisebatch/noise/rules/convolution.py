@@ -1,6 +1,6 @@
 """Convolutions: the ordinary weight gradient, taken one micro-batch at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, serves
-from noisebatch.noise.shares import Shares, Stacked, formed
+from noisebatch.noise.shares import Shares, Stacked, formed, is_one_block
 from noisebatch.tensors.norms import widen
-from noisebatch.tensors.partition import Partition
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19
 MEAN_SAMPLE = 32  # examples
+_BACKWARD = torch.ops.aten.convolution_backward.default
 _COMMON = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
 
 
@@ -33,79 +33,34 @@ class Convolution(Rule):
         return int(output.ndim - arguments["weight"].ndim + 1)
 
     def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
-        given, split, grads = call.arguments, call.groups, call.arranged(call.grads)
-        shares: dict[str, Shares] = {}
-        if "bias" in wanted or call.feeds_batch_norm:
-            shares["bias"] = Stacked(sums := channel_sums(grads, split))
-        if "weight" in wanted:
-            inputs, weight = call.arranged(given["input"]), wanted["weight"]
-            block = self.weight_grads(given, inputs, grads, split)
-            if call.feeds_batch_norm and "output_padding" not in given:
-                block = _centred(block, sums, _input_means(inputs, weight, given["groups"]))
-            shares["weight"] = formed(block, len(split), weight.numel())
-        return shares
+        given, grads = call.arguments, call.stacked(call.grads)
+        if "weight" not in wanted:
+            return {"bias": Stacked(channel_sums(grads))}
+        inputs, weight, count = call.stacked(given["input"]), wanted["weight"], len(call.split)
+        kernel = self.kernel(given, inputs, grads)
+        if not ("bias" in wanted or call.feeds_batch_norm):
+            return {"weight": formed(kernel.weight_grads, count, weight.numel())}
+        is_fused = "bias" in wanted and kernel.gives_sums and kernel.grads is grads
+        if is_fused and is_one_block(count, weight.numel()):
+            stacked, sums = kernel.one_by_one(slice(0, count), with_sums=True)
+            block: Callable[[slice], Tensor] = stacked.__getitem__
+        else:
+            block, sums = kernel.weight_grads, channel_sums(grads)
+        if call.feeds_batch_norm and kernel.grads is grads:
+            block = _centred(block, sums, _input_means(inputs, weight, given["groups"]))
+        return {"weight": formed(block, count, weight.numel()), "bias": Stacked(sums)}
 
-    def weight_grads(
-        self, given: Arguments, inputs: Tensor, grads: Tensor, split: Partition
-    ) -> Callable[[slice], Tensor]:
-        weight, groups = given["weight"].detach().to(grads.dtype), given["groups"]
-        stride, dilation = (_per_axis(given[name], weight) for name in ("stride", "dilation"))
-        inputs, padding = _padded(inputs, given["padding"], weight, dilation)
-        rows, unpadded = split.size * grads.shape[1], [0] * len(stride)
-
-        def weight_grad(inputs: Tensor, grads: Tensor, weight: Tensor, copies: int) -> Tensor:
-            result: Tensor = torch.ops.aten.convolution_backward.default(
-                grads, inputs, weight, None, stride, padding, dilation,
-                False, unpadded, groups * copies, (False, True, False),
-            )[1]  # fmt: skip
-            return result
-
-        def one_by_one(block: slice) -> Tensor:
-            pieces = (tensor.flatten(0, 1).split(rows)[block] for tensor in (inputs, grads))
-            parts = [weight_grad(x, d, weight, 1) for x, d in zip(*pieces, strict=True)]
-            # Stacked in the weight's memory order, so that nothing is transposed.
-            order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
-            stacked = torch.stack([part.permute(order) for part in parts])
-            return stacked.movedim(tuple(range(1, stacked.ndim)), tuple(i + 1 for i in order))
-
-        def as_groups(block: slice) -> Tensor:
-            """One grouped convolution, with each micro-batch as a group of channels."""
-            copies = block.stop - block.start
-            wide = [_side_by_side(split.stack(tensor)[block]) for tensor in (inputs, grads)]
-            shape = (copies * len(weight), *weight.shape[1:])
-            like = weight.new_empty_strided(shape, (weight[0].numel(), *weight.stride()[1:]))
-            return weight_grad(wide[0], wide[1], like, copies).view(copies, *weight.shape)
-
-        def as_products(block: slice) -> Tensor:
-            """A kernel of one position is a dense layer."""
-            kept = inputs[(..., *(slice(None, None, step) for step in stride))]
-            per_example = len(kept) * weight.numel() <= grads.numel()
-            if per_example and kept.stride(2) > 1 and grads.stride(2) > 1:  # spares a transpose
-                some = slice(block.start * split.size, block.stop * split.size)
-                left, right = (t[some].flatten(0, 1).flatten(2) for t in (grads, kept))
-                products = torch.bmm(left, right.mT).unflatten(0, (-1, grads.shape[1]))
-                stacked = Partition(len(products), split.size).stack(widen(products))
-                return stacked.sum(1).view(-1, *weight.shape)
-            left, right = (
-                split.stack(t.movedim(2, -1))[block].flatten(1, -2) for t in (grads, kept)
-            )
-            return torch.bmm(left.mT, right).view(-1, *weight.shape)
-
-        if weight.shape[2:].numel() == groups == 1 and not any(padding):
-            return as_products
-        products = rows * grads.shape[3:].numel() * weight.numel()
-        return one_by_one if grads.is_cpu and products >= SMALL_CALL else as_groups
+    def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> "_Kernel":
+        return _Kernel(given, inputs, grads)
 
 
 @serves(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 class TransposedConvolution(Convolution):
     signature = _COMMON | {"output_padding": 0, "groups": 1, "dilation": 1}
 
-    def weight_grads(
-        self, given: Arguments, inputs: Tensor, grads: Tensor, split: Partition
-    ) -> Callable[[slice], Tensor]:
+    def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> "_Kernel":
         """It is the adjoint of a convolution with the same weight."""
-        return super().weight_grads(given, grads, inputs, split)
+        return _Kernel(given, grads, inputs)
 
     def supports(self, arguments: Arguments) -> bool:
         extra, stride = (
@@ -114,8 +69,73 @@ class TransposedConvolution(Convolution):
         return all(e < s for e, s in zip(extra, stride, strict=True))
 
 
+class _Kernel:
+    """Weight gradients from tensors shaped (micro-batches, rows, channels, *space)."""
+
+    def __init__(self, given: Arguments, inputs: Tensor, grads: Tensor) -> None:
+        weight = given["weight"].detach()
+        self.weight = weight if weight.dtype == grads.dtype else weight.to(grads.dtype)
+        self.grads, self.groups = grads, given["groups"]
+        self.stride = _per_axis(given["stride"], weight)
+        self.dilation = _per_axis(given["dilation"], weight)
+        self.inputs, self.padding = _padded(inputs, given["padding"], weight, self.dilation)
+        self.is_dense = weight.shape[2:].numel() == self.groups == 1 and not any(self.padding)
+        products = grads.shape[1] * grads.shape[3:].numel() * weight.numel()
+        self.is_large = grads.is_cpu and products >= SMALL_CALL and not self.is_dense
+        self.gives_sums = self.is_large and grads.element_size() >= 4
+
+    def weight_grads(self, which: slice) -> Tensor:
+        if self.is_large:
+            return self.one_by_one(which)[0]
+        inputs, grads = self.inputs[which], self.grads[which]
+        stacked = (
+            self._as_products(inputs, grads) if self.is_dense else self._as_groups(inputs, grads)
+        )
+        return stacked.view(-1, *self.weight.shape)
+
+    def one_by_one(self, which: slice, with_sums: bool = False) -> tuple[Tensor, Any]:
+        """The weight's gradients and, if asked for, the bias's."""
+        weight, pieces = (
+            self.weight,
+            zip(self.inputs[which].unbind(), self.grads[which].unbind(), strict=True),
+        )
+        parts, sums = zip(*(self._call(x, d, weight, 1, with_sums) for x, d in pieces), strict=True)
+        if weight.is_contiguous():
+            stacked = torch.stack(parts)
+        else:  # in the weight's memory order, so that nothing is transposed
+            stacked = torch.stack([part.movedim(1, -1) for part in parts]).movedim(-1, 2)
+        return stacked, torch.stack(sums) if with_sums else None
+
+    def _as_groups(self, inputs: Tensor, grads: Tensor) -> Tensor:
+        """One grouped convolution, with each micro-batch as a group of channels."""
+        copies, weight = inputs.shape[0], self.weight
+        shape = (copies * weight.shape[0], *weight.shape[1:])
+        like = weight.new_empty_strided(shape, (weight.shape[1:].numel(), *weight.stride()[1:]))
+        return self._call(_side_by_side(inputs), _side_by_side(grads), like, copies, False)[0]
+
+    def _as_products(self, inputs: Tensor, grads: Tensor) -> Tensor:
+        """A kernel of one position is a dense layer."""
+        if max(self.stride) > 1:
+            inputs = inputs[(..., *(slice(None, None, step) for step in self.stride))]
+        is_transposed = inputs.stride(2) > 1 and grads.stride(2) > 1
+        if is_transposed and inputs.shape[2] <= grads.shape[3:].numel():
+            # A product for each example is then smaller than a copy with the channels last.
+            return widen(grads.flatten(3) @ inputs.flatten(3).mT).sum(1)
+        left, right = (each.movedim(2, -1).flatten(1, -2) for each in (grads, inputs))
+        return torch.bmm(left.mT, right)
+
+    def _call(
+        self, inputs: Tensor, grads: Tensor, weight: Tensor, copies: int, with_sums: bool
+    ) -> tuple[Tensor, Tensor]:
+        _, for_weight, for_bias = _BACKWARD(
+            grads, inputs, weight, weight.shape[:1], self.stride, self.padding, self.dilation,
+            False, [0] * len(self.stride), self.groups * copies, (False, True, with_sums),
+        )  # fmt: skip
+        return for_weight, for_bias
+
+
 def _per_axis(value: Any, weight: Tensor) -> list[int]:
-    values = list(value) if isinstance(value, Sequence) else [value]
+    values = list(value) if isinstance(value, tuple | list) else [value]
     return values * (weight.ndim - 2) if len(values) == 1 else values
 
 
@@ -140,7 +160,9 @@ def _padded(
 
 def _input_means(inputs: Tensor, weight: Tensor, groups: int) -> Tensor:
     """Each input channel's mean over a sample, shaped to broadcast over the weight."""
-    means: Tensor = widen(inputs[:MEAN_SAMPLE]).mean((0, 1, *range(3, inputs.ndim)))
+    means: Tensor = widen(inputs[: max(1, MEAN_SAMPLE // inputs.shape[1])]).mean(
+        (0, 1, *range(3, inputs.ndim))
+    )
     means = means.view(groups, -1, *[1] * (weight.ndim - 2))
     return means if groups == 1 else means.repeat_interleave(len(weight) // groups, 0)
 

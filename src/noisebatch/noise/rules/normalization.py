@@ -75,7 +75,7 @@ class GroupNorm(Rule):
         rows = {"bias": call.grads}
         if "weight" in wanted:
             rows["weight"] = self.normalize(call.arguments).mul_(call.grads)
-        return {n: Stacked(channel_sums(call.arranged(rows[n]), call.groups)) for n in wanted}
+        return {n: Stacked(channel_sums(call.stacked(rows[n]))) for n in wanted}
 
 
 @serves(functional.instance_norm)
@@ -109,22 +109,20 @@ class BatchNorm(GroupNorm):
         if call.kept is None or "weight" not in wanted:
             return super().shares(call, wanted)
         mean, inverse_deviation = call.kept
-        inputs, grads = call.arranged(call.arguments["input"]), call.arranged(call.grads)
+        inputs, grads = call.stacked(call.arguments["input"]), call.stacked(call.grads)
         if _suits_own_kernel(call, inputs, wanted["weight"]):
             # The layer's own kernel gives both sums in one sweep, with nothing written between.
-            rows, weight = call.groups.size * inputs.shape[1], wanted["weight"]
+            weight = wanted["weight"]
             parts = [
                 torch.ops.aten.native_batch_norm_backward.default(
                     d, x, weight, None, None, mean, inverse_deviation, True, 0, (False, True, True)
                 )[1:]
-                for x, d in zip(
-                    *(t.flatten(0, 1).split(rows) for t in (inputs, grads)), strict=True
-                )
+                for x, d in zip(inputs.unbind(), grads.unbind(), strict=True)
             ]
             products, sums = map(torch.stack, zip(*parts, strict=True))
         else:
-            sums = channel_sums(grads, call.groups)
-            products = channel_sums(widen(inputs) * grads, call.groups)
+            sums = channel_sums(grads)
+            products = channel_sums(widen(inputs) * grads)
             products = (products - mean * sums) * inverse_deviation
         return {"weight": Stacked(products), "bias": Stacked(sums)}
 
