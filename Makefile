@@ -45,7 +45,8 @@ bench: $(INSTALLED)
 	$(BENCH)/throughput.py $(CIFAR)
 	$(BENCH)/memory.py
 	$(BENCH)/overhead.py
-	$(BENCH)/batch_norm.py $(CIFAR)
+	$(BENCH)/accuracy.py
+	$(BENCH)/monitored_jobs.py
 	$(BENCH)/step_costs.py $(CIFAR)
 	$(BENCH)/interfaces.py
 	$(BENCH)/kills.py

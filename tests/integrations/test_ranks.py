@@ -1,6 +1,7 @@
 """The integrations on two real gloo processes."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -34,3 +35,18 @@ def test_measure_noise_finds_ddp_under_any_wrapper(tmp_path):
     whole = oracle.loop(own.Scaled(3), torch.nn.CrossEntropyLoss(), *own.blobs(64).tensors, 8)
     expected = [64, whole.grad_variance, whole.example_variance / whole.signal]
     assert first == dict.fromkeys(("bare", "compiled", "inside"), pytest.approx(expected, rel=1e-4))
+
+
+def test_fsdp2_and_a_static_graph_agree_across_ranks_and_with_one_process(tmp_path):
+    command = [sys.executable, SCRIPTS / "own_sharded.py"]
+    cluster = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "NODE_RANK": "0"}
+    processes = [
+        subprocess.Popen([*command, rank], cwd=tmp_path, env=cluster | {"LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+    assert [process.wait(200) for process in processes] == [0, 0]
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
+    assert first == second
+    alone, together = first
+    for name, found in together.items():
+        assert found == pytest.approx(alone.get(name, alone["auto"]), rel=1e-4, abs=1e-6), name

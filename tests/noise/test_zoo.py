@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 from harness.zoo import TINY, ZOO
 from support import oracle
 

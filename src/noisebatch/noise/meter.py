@@ -66,8 +66,9 @@ class NoiseMeter:
         self.unread: set[str] = set()  # the parameters whose shares have been missing
         self._inventory: Inventory | None = None
         self._repeated: set[Tensor] = set()
-        self._coupled = False
-        self.discard()
+        self._tally: Tally | None = None
+        self._norms: list[Tensor] = []  # of the mean and the reported gradient
+        self._coupled = self._is_one_pass = False
 
     @contextmanager
     def watch(
@@ -188,9 +189,7 @@ class NoiseMeter:
 
     def discard(self) -> None:
         """Forget the step in progress."""
-        self._tally: Tally | None = None
-        self._norms: list[Tensor] = []  # of the mean and the reported gradient
-        self._is_one_pass = False
+        self._tally, self._norms, self._is_one_pass = None, [], False
 
     def micro_batch_for(self, examples: int, alone: bool = True) -> int:
         if alone and self.halve and examples < 2 * self.micro_batch:

@@ -36,7 +36,7 @@ class Succession:
     def add(
         self, first: Sequence[Tensor], second: Sequence[Tensor], scale: Scale, examples: int
     ) -> list[Distances]:
-        """Take the `.grad` of two groups of parameters. After `SPAN` steps, gives both's distances."""
+        """Take the `.grad` of two groups of parameters. Gives their distances, in time."""
         parts = [_sketch(parameter) for parameter in (*first, *second)]
         sketch = unscaled(torch.cat([part.to(parts[0].device) for part in parts]), scale)
         cut = sum(part.numel() for part in parts[: len(first)])

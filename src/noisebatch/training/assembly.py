@@ -19,8 +19,8 @@ from noisebatch.data.spec import DataSpec
 from noisebatch.data.splits import Holdout, Splits
 from noisebatch.errors import InputError
 from noisebatch.models.linear import Linear
-from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.inventory import couples_examples
+from noisebatch.noise.meter import NoiseMeter
 from noisebatch.optim.base import Batches, GradientOptimizer
 from noisebatch.tensors.device import total_memory
 from noisebatch.tensors.ranks import ALONE, Ranks

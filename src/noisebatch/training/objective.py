@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from noisebatch.data.batch import Batch
 from noisebatch.errors import is_out_of_memory
 from noisebatch.noise.engines.one_pass import OnePass
-from noisebatch.noise.layout.planner import Planner
-from noisebatch.tensors.loss_weights import LossWeight
 from noisebatch.noise.inventory import Inventory
+from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.tensors.device import Scale, loss_scale
+from noisebatch.tensors.loss_weights import LossWeight
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.partition import Partition

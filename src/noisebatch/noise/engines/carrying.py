@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ class Carrier:
         return {p: Stacked(s) if fits[p] else Reduced(s, totals[p]) for p, s in stacks.items()}
 
     def _backward(self, gradient: Tensor) -> dict[Tensor, Tensor]:
-        found = {}
+        found: dict[Tensor, Any] = {}
 
         def through(node: Node, gradients: Gradients) -> Gradients:
             if hasattr(node, "variable"):

@@ -13,11 +13,11 @@ from noisebatch.noise.engines.carrying import Carrier
 from noisebatch.noise.engines.interception import Interceptor
 from noisebatch.noise.engines.ledger import Entry, of_whole, settle, settle_small, small_shares
 from noisebatch.noise.engines.origins import Form
-from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.engines.taps import Tap
 from noisebatch.noise.inventory import Inventory
 from noisebatch.noise.layout.axes import Regular, RowLayout
 from noisebatch.noise.layout.planner import Planner
+from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.rules.base import Call
 from noisebatch.noise.shares import Reduced
 from noisebatch.tensors.device import full_precision
@@ -157,7 +157,8 @@ class OnePass:
             self._entries[parameter].append(Entry(Form.WHOLE, Reduced(norms, total), total))
 
     def _hook(self, parameter: Tensor, receiver: Tensor) -> None:
-        self._undo.callback(receiver.register_hook(partial(self._arrive, parameter)).remove)
+        if receiver.requires_grad:  # it may have been frozen since the step began
+            self._undo.callback(receiver.register_hook(partial(self._arrive, parameter)).remove)
 
     def _arrive(self, parameter: Tensor, gradient: Tensor | None) -> None:
         if gradient is None or not self._listening:

@@ -119,7 +119,7 @@ def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Fi
     """What follows if the start has this layout."""
     order = torch.randperm(examples, generator=torch.Generator().manual_seed(0), device="cpu")
     first_half, shape = order < examples // 2, shape_of(start)
-    in_first = first_half[layout.owners(shape, examples)]
+    in_first = first_half[layout.owners(shape, examples, None)]
     options, found = defaultdict[Hashable, list[list[RowLayout]]](list), Findings()
     both = []
     for marked in (in_first, ~in_first):

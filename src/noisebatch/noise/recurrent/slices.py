@@ -38,7 +38,7 @@ class Slicer:
     def run(self, call: RecurrentCall, origins: Mapping[int, Origin | None]) -> State:
         aliases = [
             self._aliases_of(weight, origin.parameter)
-            if (origin := origins.get(id(weight)))
+            if (origin := origins.get(id(weight))) and weight.requires_grad
             else [weight] * len(self._split)
             for weight in call.weights
         ]

@@ -1,4 +1,4 @@
-"""Recurrent layers as the loop of plain operations that a CPU runs anyway, with two taps a layer."""
+"""Recurrent layers as the loop of plain operations that a CPU runs anyway."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from noisebatch.noise.recurrent.call import RecurrentCall, State
-from noisebatch.noise.rules.base import Arguments, Call, serves
+from noisebatch.noise.rules.base import Arguments, Call, named, serves
 from noisebatch.noise.rules.dense import Linear
 from noisebatch.noise.shares import Shares
 
@@ -23,7 +23,7 @@ def hidden_offsets(states: list[Tensor], weight: Tensor, bias: Tensor | None, ro
 
 @serves(hidden_offsets)
 class HiddenProducts(Linear):
-    signature = dict.fromkeys(("states", "weight", "bias", "rows"))
+    signature = named("states weight bias rows")
 
     def replaces(self, arguments: Arguments) -> bool:
         return False

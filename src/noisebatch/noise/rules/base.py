@@ -103,6 +103,11 @@ class Rule(ABC):
         """The shares of at least the wanted weights."""
 
 
+def named(names: str, **defaults: Any) -> Arguments:
+    """A signature. Arguments that are given no default have None."""
+    return dict.fromkeys(names.split()) | defaults
+
+
 RULES: dict[Any, Rule] = {}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, serves
+from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, named, serves
 from noisebatch.noise.shares import Shares, Stacked, formed, is_one_block
 from noisebatch.tensors.norms import widen
 
@@ -15,7 +15,7 @@ from noisebatch.tensors.norms import widen
 SMALL_CALL = 1 << 19
 MEAN_SAMPLE = 32  # examples
 _BACKWARD = torch.ops.aten.convolution_backward.default
-_COMMON = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
+_COMMON = named("input weight bias", stride=1, padding=0)
 
 
 @serves(torch.conv1d, torch.conv2d, torch.conv3d)
@@ -116,7 +116,7 @@ class _Kernel:
     def _as_products(self, inputs: Tensor, grads: Tensor) -> Tensor:
         """A kernel of one position is a dense layer."""
         if max(self.stride) > 1:
-            inputs = inputs[(..., *(slice(None, None, step) for step in self.stride))]
+            inputs = inputs[(slice(None),) * 3 + tuple(slice(None, None, n) for n in self.stride)]
         is_transposed = inputs.stride(2) > 1 and grads.stride(2) > 1
         if is_transposed and inputs.shape[2] <= grads.shape[3:].numel():
             # A product for each example is then smaller than a copy with the channels last.

@@ -34,7 +34,7 @@ def register_rule(
     whole_from(0).check(features=features)
     if isinstance(operation, type) and issubclass(operation, torch.autograd.Function):
         if "apply" not in vars(operation):
-            operation.apply = _seen_by_modes(operation.apply)  # type: ignore[method-assign]
+            operation.apply = _seen_by_modes(operation.apply)
         operation = operation.apply
     elif isinstance(operation, type) or not callable(operation):
         raise InputError(f"a rule is for an autograd.Function or a torch function, not {operation}")

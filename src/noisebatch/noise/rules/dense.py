@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from noisebatch.noise.layout.axes import Bins
-from noisebatch.noise.rules.base import Arguments, Call, Rule, serves
+from noisebatch.noise.rules.base import Arguments, Call, Rule, named, serves
 from noisebatch.noise.shares import Layered, Shares, Stacked, Transposed, outer_products
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.private import grouped_mm
@@ -16,7 +16,7 @@ from noisebatch.tensors.private import grouped_mm
 
 @serves(functional.linear)
 class Linear(Rule):
-    signature = {"input": None, "weight": None, "bias": None}
+    signature = named("input weight bias")
 
     def replaces(self, arguments: Arguments) -> bool:
         return True
@@ -57,8 +57,8 @@ class Linear(Rule):
 class Product(Linear):
     """The weight is stored as (inputs, outputs)."""
 
-    signature = {"input": None, "weight": None}
-    weights = ("weight",)
+    signature = named("input weight")
+    weights: tuple[str, ...] = ("weight",)
 
     def factors(self, grads: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         return inputs, grads
@@ -66,7 +66,7 @@ class Product(Linear):
 
 @serves(torch.addmm, Tensor.addmm)
 class BiasedProduct(Product):
-    signature = {"bias": None, "input": None, "weight": None}
+    signature = named("bias input weight")
     weights = ("weight", "bias")
 
     def bind(self, args: tuple[Tensor, ...], kwargs: Arguments) -> Arguments | None:
@@ -77,7 +77,7 @@ class BiasedProduct(Product):
 class GroupedProduct(Product):
     """Consecutive rows meet one matrix each, as in a mixture of experts."""
 
-    signature = {"input": None, "weight": None, "offs": None, "bias": None, "out_dtype": None}
+    signature = named("input weight offs bias out_dtype")
 
     def supports(self, arguments: Arguments) -> bool:
         return (arguments["input"].ndim, arguments["weight"].ndim) == (2, 3)

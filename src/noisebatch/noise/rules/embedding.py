@@ -7,16 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from noisebatch.noise.layout.axes import Bins
-from noisebatch.noise.rules.base import Arguments, Call, Rule, serves
+from noisebatch.noise.rules.base import Arguments, Call, Rule, named, serves
 from noisebatch.noise.shares import LookedUpRows, Shares, formed
 from noisebatch.tensors.norms import widen
 
 
 @serves(functional.embedding)
 class Embedding(Rule):
-    signature = dict.fromkeys(
-        "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse".split()
-    )
+    signature = named("input weight padding_idx max_norm norm_type scale_grad_by_freq sparse")
     weights = ("weight",)
 
     def replaces(self, arguments: Arguments) -> bool:
@@ -37,7 +35,7 @@ class Embedding(Rule):
 class Lookup(Embedding):
     """`table[ids]`."""
 
-    signature = {"weight": None, "input": None, "padding_idx": None}
+    signature = named("weight input padding_idx")
 
     def supports(self, arguments: Arguments) -> bool:
         ids = arguments["input"]
@@ -51,9 +49,9 @@ class Lookup(Embedding):
 
 @serves(functional.embedding_bag)
 class EmbeddingBag(Embedding):
-    signature = dict.fromkeys(
-        "input weight offsets max_norm norm_type scale_grad_by_freq mode sparse "
-        "per_sample_weights include_last_offset padding_idx".split()
+    signature = named(
+        "input weight offsets max_norm norm_type scale_grad_by_freq mode "
+        "sparse per_sample_weights include_last_offset padding_idx"
     )
 
     def replaces(self, arguments: Arguments) -> bool:

@@ -1,4 +1,4 @@
-"""The rule for every operation that has no other: torch's own derivative, a micro-batch at a time."""
+"""The rule for any other operation: torch's own derivative, a micro-batch at a time."""
 
 from collections.abc import Mapping
 from functools import partial

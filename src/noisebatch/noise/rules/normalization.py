@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, serves
+from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, named, serves
 from noisebatch.noise.shares import Shares, Stacked
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.private import kept_statistics
@@ -17,8 +17,7 @@ SMALL_MICRO_BATCH = 1 << 14  # below this many numbers, a call costs more than i
 
 @serves(functional.layer_norm, torch.layer_norm)
 class LayerNorm(Rule):
-    signature = dict.fromkeys("input normalized_shape weight bias eps cudnn_enable".split())
-    signature |= {"eps": 1e-5}
+    signature = named("input normalized_shape weight bias eps cudnn_enable", eps=1e-5)
 
     def row_dims(self, arguments: Arguments, output: Tensor) -> int:
         return output.ndim - len(arguments["normalized_shape"])
@@ -51,7 +50,7 @@ class LayerNorm(Rule):
 
 @serves(functional.rms_norm, torch.rms_norm)
 class RMSNorm(LayerNorm):
-    signature = dict.fromkeys("input normalized_shape weight eps".split())
+    signature = named("input normalized_shape weight eps")
     weights = ("weight",)
 
     def normalize(self, given: Arguments) -> Tensor:
@@ -63,7 +62,7 @@ class RMSNorm(LayerNorm):
 class GroupNorm(Rule):
     """And the base of all that have one weight and one bias for each channel."""
 
-    signature = dict.fromkeys("input num_groups weight bias eps".split())
+    signature = named("input num_groups weight bias eps")
 
     def row_dims(self, arguments: Arguments, output: Tensor) -> int:
         return 1
@@ -80,9 +79,7 @@ class GroupNorm(Rule):
 
 @serves(functional.instance_norm)
 class InstanceNorm(GroupNorm):
-    signature = dict.fromkeys(
-        "input running_mean running_var weight bias use_input_stats momentum eps".split()
-    )
+    signature = named("input running_mean running_var weight bias use_input_stats momentum eps")
 
     def normalize(self, given: Arguments) -> Tensor:
         if given["use_input_stats"]:
@@ -92,9 +89,7 @@ class InstanceNorm(GroupNorm):
 
 @serves(functional.batch_norm)
 class BatchNorm(GroupNorm):
-    signature = dict.fromkeys(
-        "input running_mean running_var weight bias training momentum eps".split()
-    )
+    signature = named("input running_mean running_var weight bias training momentum eps")
 
     def normalize(self, given: Arguments) -> Tensor:
         if given["training"]:

@@ -1,0 +1,82 @@
+"""The time of a whole Lightning job with `NoiseMonitor()`, as a multiple of that without.
+
+    python benchmarks/monitored_jobs.py [--rounds=N] [JOB ...]
+
+Each figure is the median of pairs of jobs, run in turns. Compiling is done beforehand.
+"""
+
+import logging
+import statistics
+import sys
+import time
+import warnings
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from overhead import OWN, STOCK
+from torch.utils.data import DataLoader
+
+from noisebatch import NoiseMonitor
+from noisebatch.training.host import keep_freed_memory
+
+# The model, its batch, the batches in the job, and those in a step.
+JOBS = {
+    "resnet": (OWN["own_resnet"], 64, 400, 1),
+    "mlp": (OWN["own_mlp"], 64, 1000, 1),
+    "squeezenet": (STOCK["squeezenet"], 32, 300, 1),
+    "bert": (STOCK["bert"], 32, 150, 1),
+    "compiled transformer": (OWN["own_transformer"], 32, 400, 1),
+    "compiled transformer, accumulated": (OWN["own_transformer"], 32, 400, 2),
+}
+
+
+class Module(LightningModule):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch):
+        return self.model(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-5)
+
+
+def seconds(model, batches, accumulated, callbacks):
+    quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+    options = dict.fromkeys(quiet, False) | {"accumulate_grad_batches": accumulated}
+    start = time.perf_counter()
+    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **options)
+    trainer.fit(Module(model), DataLoader(batches, None))
+    return time.perf_counter() - start
+
+
+def row(name, rounds):
+    make, size, count, accumulated = JOBS[name]
+    model, draw = make()
+    model = torch.compile(model) if name.startswith("compiled") else model
+    batches, pairs = [draw(size) for _ in range(count)], []
+    seconds(model, batches[:4], accumulated, [])
+    for turn in range(rounds):
+        sides = [[], [monitor := NoiseMonitor()]]
+        order = -1 if turn % 2 else 1
+        pairs.append([seconds(model, batches, accumulated, s) for s in sides[::order]][::order])
+    plain, ratio = (statistics.median(c) for c in zip(*((a, b / a) for a, b in pairs), strict=True))
+    readings = monitor.decider.history.readings
+    print(
+        f"| {name} | {count // accumulated} | {plain:.0f} | {readings} | {ratio:.2f} |", flush=True
+    )
+
+
+def main(*arguments):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    keep_freed_memory()
+    rounds = [int(each.partition("=")[2]) for each in arguments if each.startswith("--rounds=")]
+    print("| Job | Steps | Plain, s | Readings | Monitored |\n" + "|---" * 5 + "|")
+    for name in [name for name in JOBS if name in arguments] or JOBS:
+        row(name, *rounds or [3])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
