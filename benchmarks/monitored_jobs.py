@@ -62,10 +62,8 @@ def row(name, rounds):
         order = -1 if turn % 2 else 1
         pairs.append([seconds(model, batches, accumulated, s) for s in sides[::order]][::order])
     plain, ratio = (statistics.median(c) for c in zip(*((a, b / a) for a, b in pairs), strict=True))
-    readings = monitor.decider.history.readings
-    print(
-        f"| {name} | {count // accumulated} | {plain:.0f} | {readings} | {ratio:.2f} |", flush=True
-    )
+    steps, readings = count // accumulated, monitor.decider.history.readings
+    print(f"| {name} | {steps} | {plain:.0f} | {readings} | {ratio:.2f} |", flush=True)
 
 
 def main(*arguments):

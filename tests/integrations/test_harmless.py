@@ -71,9 +71,7 @@ class Renormalizes(Job):
 class Hooked(Job):
     def on_train_start(self):
         self.net[0].weight.register_hook(torch.triu)
-        self.net[0].bias.register_post_accumulate_grad_hook(
-            lambda p: p.grad.clamp_(0) is None or None
-        )
+        self.scale.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.relu()))
         add_hook_to_module(self.net[2], AlignDevicesHook("cpu"))
 
 
@@ -83,9 +81,8 @@ class Copies(Job):
         torch.save(self.teachers, io.BytesIO())
 
     def loss(self, batch):
-        return (
-            super().loss(batch) + (self(batch[1]) - self.teachers[0](batch[1]) / 2).square().mean()
-        )
+        gaps = self(batch[1]) - self.teachers[0](batch[1]) / 2
+        return super().loss(batch) + gaps.square().mean()
 
 
 class Keywords(Job):

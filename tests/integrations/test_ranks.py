@@ -32,9 +32,12 @@ def test_measure_noise_finds_ddp_under_any_wrapper(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
     assert first == second
     assert "1.weight is outside DistributedDataParallel" in first.pop("partly")
-    whole = oracle.loop(own.Scaled(3), torch.nn.CrossEntropyLoss(), *own.blobs(64).tensors, 8)
-    expected = [64, whole.grad_variance, whole.example_variance / whole.signal]
-    assert first == dict.fromkeys(("bare", "compiled", "inside"), pytest.approx(expected, rel=1e-4))
+    model = own.Scaled(3)
+    # A compiled model stays compiled, so each rank's pass is one micro-batch.
+    for name, micro_batch in {"bare": 8, "inside": 8, "compiled": 32}.items():
+        whole = oracle.loop(model, torch.nn.CrossEntropyLoss(), *own.blobs(64).tensors, micro_batch)
+        expected = [64, whole.grad_variance, whole.example_variance / whole.signal]
+        assert first[name] == pytest.approx(expected, rel=1e-4)
 
 
 def test_fsdp2_and_a_static_graph_agree_across_ranks_and_with_one_process(tmp_path):

@@ -190,7 +190,7 @@ CLEAN = "+1 1:0.5 3:2\n-1\n1.0 2:-1e-1\n"
     ("name", "content"),
     [
         ("a", CLEAN.encode()),
-        ("a.gz", gzip.compress(CLEAN.encode())),
+        ("a.gz", gzip.compress(CLEAN.encode(), mtime=0)),
         ("a.BZ2", bz2.compress(CLEAN.encode())),
         ("windows", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
         ("untidy", b"# notes\n\n +1\tqid:4 1:.5  3:2 # first\n-1 \n\n1 2:-0.1"),

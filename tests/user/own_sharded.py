@@ -18,7 +18,7 @@ import noisebatch
 class Module(LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = own.Scaled(3)
+        self.net = network()
 
     def training_step(self, batch):
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -47,20 +47,12 @@ def network():
 
 def lightning(engine, rank=None):
     batches = list(DataLoader(own.blobs(96), 32 if rank is None else 16))
-    ddp = {
-        "strategy": DDPStrategy(static_graph=True),
-        "devices": 2,
-        "use_distributed_sampler": False,
-    }
     module, monitor = Module(), noisebatch.NoiseMonitor(4, engine=engine)
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
-    trainer = Trainer(
-        accelerator="cpu",
-        max_epochs=1,
-        callbacks=[monitor],
-        **quiet,
-        **({} if rank is None else ddp),
-    )
+    options = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    if rank is not None:
+        options |= {"strategy": DDPStrategy(static_graph=True), "devices": 2}
+    options |= {"accelerator": "cpu", "max_epochs": 1, "use_distributed_sampler": False}
+    trainer = Trainer(callbacks=[monitor], **options)
     trainer.fit(module, DataLoader(batches if rank is None else batches[rank::2], None))
     return figures(monitor.reading) + nn.utils.parameters_to_vector(module.parameters()).tolist()
 
