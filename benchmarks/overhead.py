@@ -2,7 +2,7 @@
 
     python benchmarks/overhead.py [--no-peers] [--batch=N] [MODEL ...]
 
-A step is forward, backward and AdamW. All sides take turns, so that they meet the same machine,
+A step is forward, backward and momentum SGD. All sides take turns, so that they meet the same machine,
 and each figure is the median of its rounds. Memory is the peak of all tensors.
 """
 
@@ -104,7 +104,7 @@ class Step:
         self.model = copy.deepcopy(model)
         self.backward = make_backward(self.model)
         self.trained = [p for p in self.model.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.trained, 1e-6)
+        self.optimizer = torch.optim.SGD(self.trained, 1e-6, momentum=0.9)
 
     def __call__(self, batch):
         """Returns the seconds that it took."""
@@ -119,7 +119,7 @@ class Step:
             self(batch)
         events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]
-        held = [*self.model.parameters(), *self.trained, *self.trained, *batch.values()]
+        held = [*self.model.parameters(), *self.trained, *batch.values()]
         return sum(each.nbytes for each in held) + max(itertools.accumulate(changes))
 
 

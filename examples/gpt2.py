@@ -33,8 +33,6 @@ def counting():
         "input_ids": ids * real,
         "attention_mask": real.long(),
         "labels": ids.masked_fill(~real, -100),
-        # Left out, the positions are shared by all examples, and their table needs a replay.
-        "position_ids": torch.arange(16),
     }
 
 

@@ -314,6 +314,39 @@ def test_a_gradient_penalty_that_first_comes_later_is_trained_rightly():
     oracle.assert_gradient(model, expected)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_with_buffers_under_autocast_leave_no_trace(reentrant):
+    def block(m, x):
+        return m.norm(m.b(x) + m.w[m.places])
+
+    def compute(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(block, m, m.a(x), use_reentrant=reentrant).float()
+
+    model = Net(compute, a=dense(), b=dense(), norm=nn.BatchNorm1d(N), w=nn.Parameter(torch.eye(N)))
+    model.register_buffer("places", torch.randperm(N))
+    plain = copy.deepcopy(model)
+    for _ in range(2):
+        x, y = torch.randn(N, N, N), torch.randint(N, (N, N))
+        model.zero_grad()
+        measure_noise(model, cross_entropy, x, y, 2, engine="one_pass")
+        oracle.assert_gradient(model, oracle.flat_gradient(plain, cross_entropy(plain(x), y)), 0.02)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_complex_weights_train_as_ever():
+    parts = {"a": dense(), "b": nn.Linear(N, N, dtype=torch.cfloat)}
+    model = Net(lambda m, x: m.b(torch.fft.fft(m.a(x))).abs(), **parts)
+    for _ in range(4):
+        x, y = torch.randn(N, N, N), torch.randint(N, (N, N))
+        expected = oracle.flat_gradient(model, cross_entropy(model(x), y))
+        model.zero_grad()
+        reading = measure_noise(model, cross_entropy, x, y, 2)
+        torch.testing.assert_close(oracle.current_gradient(model.parameters()), expected)
+        assert reading.grad_norm == pytest.approx(expected.norm().item(), rel=1e-5)
+        assert reading.is_finite
+
+
 def test_a_weight_in_two_reentrant_checkpoints_is_read_from_the_second_step():
     model = checkpointed(True, twice=True)
     measure_noise(model, cross_entropy, torch.randn(N, N, N), torch.randint(N, (N, N)), 2)

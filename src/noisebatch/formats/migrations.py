@@ -74,8 +74,8 @@ def current_noise_state(stored: Stored) -> Stored:
         # Each becomes a pass of its own: nothing within, and nothing unexplained.
         squares = tally["squares"].repeat(3)
         squares[: len(squares) // 3] = squares[len(squares) // 3 * 2 :] = 0
-        totals = tally["totals"][[0, 1, 1, 2, 0, 0]]
-        totals[5] = float("nan")
+        totals = tally["totals"][[0, 1, 1, 2, 0, 0, 0]]
+        totals[5], totals[6] = float("nan"), 0
         tally = {"squares": squares, "totals": totals}
     meter = {
         "calibration": _current_calibration(*stored["calibration"]["counters"]),

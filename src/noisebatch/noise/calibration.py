@@ -158,5 +158,5 @@ class Calibration:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._readings, self._steps_to_follow, self._found_coupled = state["counters"]
-        self._latest, self._succession.sketches = state["latest"], list(state["sketches"])
+        self._latest, self._succession = state["latest"], Succession(state["sketches"])
         self._read, self._unread, self._passes = (Comparison(**c) for c in state["comparisons"])

@@ -58,7 +58,7 @@ class Inventory:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy serves no model, since an `id` means nothing elsewhere."""
-        return {"_trained": []}
+        return {"_trained": [], "names": {}, "parameters": []}
 
     def serves(self, trained: Sequence[Tensor]) -> bool:
         return list(map(id, trained)) == list(map(id, self._trained)) and bool(trained)

@@ -68,7 +68,7 @@ class NoiseMeter:
         self._repeated: set[Tensor] = set()
         self._tally: Tally | None = None
         self._norms: list[Tensor] = []  # of the mean and the reported gradient
-        self._coupled = self._is_one_pass = False
+        self._is_one_pass = False
 
     @contextmanager
     def watch(
@@ -100,10 +100,10 @@ class NoiseMeter:
         """
         inventory, planner = self._inventory_of(model, among), self.planner
         form, counts = planner.readings_of(batch, batch_axis)
-        self._coupled = inventory.has_batch_statistics or planner.mixes_examples
+        coupled = inventory.has_batch_statistics or planner.mixes_examples
         # Whole passes are independent whatever the loss, and need no taps.
-        coupled = self._coupled or self.calibration.found_coupled
-        is_whole = not alone and (coupled or inventory.is_compiled or inventory.is_sharded)
+        is_apart = inventory.is_compiled or inventory.is_sharded or self.calibration.found_coupled
+        is_whole = not alone and (coupled or is_apart)
 
         def micro_batch_for(examples: int) -> int:
             return examples if is_whole else self.micro_batch_for(examples, alone)
@@ -120,8 +120,8 @@ class NoiseMeter:
             seen = WatchedPass(model, inventory, planner, listener, *found)
             yield seen.begin_backward
         if seen.loss is not None:
-            self._coupled |= listener.interceptor.met_batch_statistics or planner.mixes_examples
-            self._add(seen.tally(scale), alone and not repeated)
+            coupled |= listener.interceptor.met_batch_statistics or planner.mixes_examples
+            self._add(seen.tally(scale, coupled), alone and not repeated)
 
     def read(
         self,
@@ -140,7 +140,7 @@ class NoiseMeter:
             summed: `.grad` is instead the weighted sum of a rank's passes, averaged over ranks.
             examples: the size of a step that was not watched, if it is not that of the last.
         """
-        if self._inventory is None:
+        if self._inventory is None or not self._inventory.parameters:
             return None
         parameters, names = self._inventory.parameters, list(self._inventory.names.values())
         self.record_gradient(scale)
@@ -149,19 +149,19 @@ class NoiseMeter:
             return None
         squares, totals, *norms = ranks.pool([self._tally.squares, self._tally.totals], self._norms)
         sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None)
+        *_, weight, loss, coupled_passes = totals
         self.discard()
         self._announce([names[slot] for slot in sorted(sums.unread)])
         variances = None
         if sums.micro_batches > 1:
             # A batch of all examples is the same each time, so successive ones show no noise.
-            coupled = self._coupled and (
-                sums.passes > 1 or sums.examples < (population or math.inf)
-            )
+            can_vary = sums.passes > 1 or sums.examples < (population or math.inf)
+            coupled = can_vary and coupled_passes > 0
             variances = self.calibration.variances(sums, coupled, parameters, scale)
         layers = _slots_by_layer(names) if self.per_layer else {}
         by_layer = {name: sums.reading(variances, s, population) for name, s in layers.items()}
         reading = sums.reading(variances, range(len(names)), population)
-        return replace(reading, layers=by_layer, loss=totals[5] / (totals[4] or math.nan))
+        return replace(reading, layers=by_layer, loss=loss / (weight or math.nan))
 
     def record_gradient(self, scale: Scale, reported: Mapping[Tensor, Tensor] = {}) -> None:
         """Look at `.grad` now, for a caller that will change it before `read`.
@@ -185,7 +185,7 @@ class NoiseMeter:
         norms = torch.stack([row_norms(rows[p]) for p in parameters])
         count, zeros = norms.shape[1], norms.new_zeros(len(norms))
         squares = torch.cat([zeros, norms.square().mean(1), zeros])
-        self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan)
+        self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan, 0)
 
     def discard(self) -> None:
         """Forget the step in progress."""
@@ -221,6 +221,8 @@ class NoiseMeter:
         if self._inventory is None or self._tally is None:
             trained = trained_parameters(model, among)
             if self._inventory is None or not self._inventory.serves(trained):
+                if self._inventory is not None and self._inventory.names.keys().isdisjoint(trained):
+                    self.planner = Planner()  # it is another model
                 self._inventory = Inventory(model, trained)
         return self._inventory
 

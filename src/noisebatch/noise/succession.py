@@ -30,8 +30,8 @@ class Distances(NamedTuple):
 
 
 class Succession:
-    def __init__(self) -> None:
-        self.sketches: list[tuple[Tensor, int, int]] = []  # each with its cut and its examples
+    def __init__(self, sketches: Sequence[tuple[Tensor, int, int]] = ()) -> None:
+        self.sketches = list(sketches)  # each with its cut and its examples
 
     def add(
         self, first: Sequence[Tensor], second: Sequence[Tensor], scale: Scale, examples: int
@@ -64,6 +64,7 @@ def _sketch(parameter: Tensor) -> Tensor:
     if gradient is None:
         gradient = torch.zeros_like(parameter)
     gradient = gradient.to_local() if is_sharded(gradient) else gradient
+    gradient = torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
     if gradient.is_sparse:
         rows = gradient.coalesce()
         signs = _signs(len(rows), rows.dtype, rows.device)[rows.indices()[0]]

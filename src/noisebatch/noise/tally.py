@@ -26,7 +26,7 @@ class Tally:
         squares: for each parameter, the spread within passes, Σ ‖s_i‖² / w_i − ‖Σ s_i‖² / W; then
             ‖g‖² / W; then how much of that the shares do not explain.
         totals: Σ W, the micro-batches that count, the passes, the examples, the losses' weights,
-            and the losses.
+            the losses, and the passes that couple their examples.
     """
 
     squares: Tensor
@@ -80,7 +80,7 @@ class Sums:
         divisor: float | None,
     ) -> "Sums":
         """`norms` are those of the two mean gradients, times `divisor` if it is given."""
-        counts, micro_batches, passes, examples, weight, _ = totals
+        counts, micro_batches, passes, examples, weight, *_ = totals
         weight, size = weight if weight > 0 else math.nan, len(squares) // 3
         factor, divisor = counts / weight**2, weight * divisor if divisor else 1
         within, whole, gaps = (squares[i * size : (i + 1) * size] for i in range(3))

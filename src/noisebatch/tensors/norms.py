@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-_NARROW = (torch.float16, torch.bfloat16)
+_WIDE = frozenset([torch.float32, torch.float64, torch.complex64, torch.complex128])
 LONG_SUM = 1 << 16  # a running float32 sum of more squares than this loses digits
 
 
 def widen(tensor: Tensor) -> Tensor:
     """At least float32, since sixteen bits are too few for sums of squares."""
-    return tensor.float() if tensor.dtype in _NARROW or not tensor.is_floating_point() else tensor
+    return tensor if tensor.dtype in _WIDE else tensor.float()
 
 
 def flatten_rows(stacked: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def row_norms(stacked: Tensor) -> Tensor:
     if length > LONG_SUM:  # two short sums, which also keeps every core busy
         piece = math.gcd(length, 3 * 5 * 512)
         if piece < 16:
-            return rows.square().sum(1).sqrt()
+            return rows.abs().square_().sum(1).sqrt()
         rows = vector_norm(rows.unflatten(1, (-1, piece)), dim=2)
     return cast(Tensor, vector_norm(rows, dim=1))
 

@@ -45,6 +45,19 @@ def state_restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def state_reset(model: nn.Module) -> Iterator[None]:
+    """Like `state_restored`, but the modules keep their own tensors, which a graph may hold."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            for table in (vars(module), own_buffers(module)):
+                undo.callback(table.update, dict(table))
+        for buffer in model.buffers():
+            if buffer.is_contiguous():  # an expanded one cannot have been written to
+                undo.callback(buffer.data.copy_, buffer.detach().clone())
+        yield
+
+
+@contextmanager
 def buffers_restored() -> Iterator[None]:
     """Undo changes to the buffers of every module that is called, where the model is not known."""
     met: set[nn.Module] = set()

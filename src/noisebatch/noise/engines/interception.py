@@ -13,7 +13,7 @@ from noisebatch.noise.engines.origins import Origins
 from noisebatch.noise.engines.tapping import Args, Tapper
 from noisebatch.noise.engines.taps import Listener, tap_at
 from noisebatch.noise.inventory import Inventory
-from noisebatch.noise.layout.axes import Regular, RowLayout, Selection
+from noisebatch.noise.layout.axes import Regular, RowLayout
 from noisebatch.noise.recurrent.call import RECURRENT, RecurrentCall
 from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.recurrent.unrolled import is_a_loop_anyway, unrolled
@@ -69,22 +69,12 @@ class Interceptor(TorchFunctionMode):
         if func is functional.batch_norm and kwargs["training"]:
             self.met_batch_statistics = True
             if (source := tap_at(args[0].grad_fn)) is not None:
-                source.feeds_batch_norm = True
+                source.note_batch_norm()
         if func is functional.batch_norm or not args or id(args[0]) in self._known:
             return self._meet(func, args, kwargs)
         result = func(*args, **kwargs)
-        self._note_selection(*args, result=result)
+        self.tapper.note_index(*args, result=result)
         return result
-
-    def _note_selection(self, source: Tensor, *where: Any, result: Tensor) -> None:
-        dim, index = where if len(where) == 2 else (0, where[0] if where else None)
-        if not (isinstance(index, Tensor) and source.is_floating_point() and source.ndim > 1):
-            return
-        if index.ndim == 1 or (index.dtype == torch.bool and index.ndim):
-            dim %= source.ndim
-            indexed, earlier = source.shape[dim : dim + index.ndim], self.tapper.selection
-            earlier = earlier if earlier is not None and indexed == (earlier.rows,) else None
-            self.tapper.selection = Selection(indexed, index, result.shape[dim], earlier)
 
     def _meet(self, func: Any, args: Args, kwargs: Arguments) -> Any:
         """Run an operation that has a weight or a constant among its operands."""
@@ -147,7 +137,7 @@ class Interceptor(TorchFunctionMode):
             return operation(*arguments) if output is None else output
 
         if is_a_loop_anyway(call):
-            tapper.selection = call.selection(tapper.selection)
+            tapper.select(call.selection(tapper.selection))
             return unrolled(call, tapped)
         is_planned = any(
             self._layouts.get(self._key(func, weight, place))
@@ -179,7 +169,7 @@ class Interceptor(TorchFunctionMode):
                 return output
             assert origin is not None
             if recurrent is not None:
-                tapper.selection = sorting if place else recurrent.selection(sorting)
+                tapper.select(sorting if place else recurrent.selection(sorting))
             key, axis = self._key(func, weight, place), recurrent and recurrent.batch_axis(place)
             return tapper.by_own_derivative(
                 key, origin, output, closed, axis=axis, in_place=in_place
@@ -210,7 +200,7 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 def _are_plain(operands: list[Tensor]) -> bool:
     for each in operands:
         is_dense = type(each) in _PLAIN_TYPES and each.layout is torch.strided
-        if not is_dense or each.is_nested or not each.numel():
+        if not is_dense or each.is_nested or each.is_complex() or not each.numel():
             return False
     return not is_transformed()
 

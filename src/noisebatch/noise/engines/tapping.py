@@ -39,6 +39,20 @@ class Tapper:
         self.selection: Selection | None = None
         self.met_unknown = False
 
+    def select(self, selection: Selection | None) -> None:
+        self.selection = selection
+
+    def note_index(self, source: Tensor, *where: Any, result: Tensor) -> None:
+        """Remember the rows that an indexing operation picked, if it picked any."""
+        dim, index = where if len(where) == 2 else (0, where[0] if where else None)
+        if not (isinstance(index, Tensor) and source.is_floating_point() and source.ndim > 1):
+            return
+        if index.ndim == 1 or (index.dtype == torch.bool and index.ndim):
+            dim %= source.ndim
+            indexed, earlier = source.shape[dim : dim + index.ndim], self.selection
+            earlier = earlier if earlier is not None and indexed == (earlier.rows,) else None
+            self.selection = Selection(indexed, index, result.shape[dim], earlier)
+
     def by_rule(self, func: Any, args: Args, kwargs: Arguments, alone: bool) -> Tensor | None:
         """The output, or None if no rule applies. `alone`: no operand is known to hold examples."""
         rule, known = RULES.get(func), self._origins.known
@@ -61,8 +75,8 @@ class Tapper:
                 output = func(*args, **kwargs)
         edges = {n: edge_of(arguments[n]) for n, o in origins.items() if o.form is Form.COMPUTED}
         rows = output.shape[: rule.row_dims(arguments, output)]
-        tap = Tap(key, rule, self._listener, arguments, origins, edges, rows, self.selection)
-        tap.is_tentative, tap.rerun, tap.kept = alone, rerun, rule.keep(output)
+        place = key, rule, self._listener, arguments, origins, edges, rows, self.selection
+        tap = Tap(*place, is_tentative=alone, rerun=rerun, kept=rule.keep(output))
         saved = rule.save(arguments, output)
         arguments["input"] = None  # autograd keeps it, so that checkpoints can let it go
         output = tap.attach(output, saved)
@@ -97,8 +111,8 @@ class Tapper:
         rows = torch.Size(n if axis in (None, dim) else 0 for dim, n in enumerate(output.shape))
         origins = {"output": Origin(origin.parameter, Form.COMPUTED)}
         edges = {"output": edge_of(output)}
-        tap = Tap(key, _ANY_OPERATION, self._listener, {}, origins, edges, rows, self.selection)
-        tap.closed = closed
+        found = origins, edges, rows, self.selection
+        tap = Tap(key, _ANY_OPERATION, self._listener, {}, *found, closed=closed)
         return tap.attach(output, None, in_place)
 
 

@@ -51,6 +51,9 @@ class Tap:
     kept: Any = None
     feeds_batch_norm: bool = False
 
+    def note_batch_norm(self) -> None:
+        self.feeds_batch_norm = True
+
     def attach(self, output: Tensor, inputs: Tensor | None, in_place: bool = False) -> Tensor:
         weights = [self.arguments[name] for name in self.origins] if self.rerun else []
         if inputs is not None and not weights:

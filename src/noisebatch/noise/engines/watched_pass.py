@@ -62,7 +62,7 @@ class WatchedPass:
             if self.replayed is None or len(self.counts) == 1:
                 self.planner.settle(self.form, self._layout)
 
-    def tally(self, scale: Scale) -> Tally:
+    def tally(self, scale: Scale, coupled: bool) -> Tally:
         assert self.loss is not None
         listener, parameters, fraction = self.listener, self.inventory.parameters, self._fraction
         split, like = (
@@ -90,7 +90,9 @@ class WatchedPass:
         loss = unscaled(widen(self.loss), scale)
         if isinstance(self._coefficient, Tensor):  # a mean over nothing is NaN
             loss = torch.where(self._coefficient > 0, loss, 0)
-        return Tally.of(squares, fraction, counted, 1, split.examples, self._coefficient, loss)
+        return Tally.of(
+            squares, fraction, counted, 1, split.examples, self._coefficient, loss, coupled
+        )
 
     def _from_taps(self, whole: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """The spread of the shares, and how far their sum falls short of the gradient."""

@@ -6,7 +6,8 @@ NaN also passes weights that are still zero.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -61,8 +62,10 @@ class Findings:
         self.is_plain |= other.is_plain
 
 
-def discover(loss: Tensor, counts: Sequence[int]) -> tuple[int, Findings]:
+def discover(loss: Tensor, counts: Sequence[int], known: Set[Hashable]) -> tuple[int, Findings]:
     """Which of these numbers of examples suits the graph best, and what was found with it."""
+    if len(counts) == 1 and known >= set(map(_key_at, nodes_behind(edge_of(loss)[0]))) - {None}:
+        return counts[0], Findings()
     tried = {}
     for examples in dict.fromkeys(counts):
         tried[examples] = found = _search([edge_of(loss)], examples, DEEPEST_REDUCTION)
@@ -120,33 +123,38 @@ def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Fi
     order = torch.randperm(examples, generator=torch.Generator().manual_seed(0), device="cpu")
     first_half, shape = order < examples // 2, shape_of(start)
     in_first = first_half[layout.owners(shape, examples, None)]
-    options, found = defaultdict[Hashable, list[list[RowLayout]]](list), Findings()
     both = []
     for marked in (in_first, ~in_first):
         seed = filled(start, spread(torch.where(marked, torch.nan, 0.0), layout.axis, shape))
         both.append(reached := dict[Hashable, tuple[Tap, Marks]]())
         within_backward(partial(propagate, nodes, {start: seed}, partial(_mark, reached, ())))
-    for place, (tap, first) in both[0].items():
-        second = both[1].get(place, (tap, first))[1]
-        if not any(marks.any() for marks in (*first, *second)):
-            continue
-        fitting = row_layouts(tap.row_shape, examples, tap.selection)
-        passing = []
+    calls = [
+        (tap, marks, both[1].get(place, (tap, marks))[1]) for place, (tap, marks) in both[0].items()
+    ]
+    return _judge([call for call in calls if any(map(Tensor.any, call[1] + call[2]))], first_half)
+
+
+def _judge(calls: list[tuple[Tap, Marks, Marks]], first_half: Tensor) -> Findings:
+    """From the rows of each call that the marks of either half reached."""
+    options, examples = defaultdict[Hashable, list[list[RowLayout]]](list), len(first_half)
+    objections, separate, mixed = 0, 0, False
+    for tap, first, second in calls:
+        fitting, passing = row_layouts(tap.row_shape, examples, tap.selection), []
         for each in fitting:
             rows = first_half[each.owners(tap.row_shape, examples, tap.selection).cpu()]
             if not ((first[each.axis] & ~rows).any() or (second[each.axis] & rows).any()):
                 passing.append(each)
         options[tap.key].append(passing)
-        found.separate_calls += bool(passing)
+        separate += bool(passing)
         overlaps = [(first[each.axis] & second[each.axis]).any() for each in fitting]
         if not tap.is_tentative and not passing and all(overlaps):
-            found.objections += 1
-            found.mixes_examples |= bool(overlaps)
-    for key, (passing, *others) in options.items():
-        chosen = next((each for each in passing if all(each in other for other in others)), None)
-        found.layouts[key] = chosen
-        found.is_plain |= isinstance(chosen, Regular) and chosen.part == "whole"
-    return found
+            objections, mixed = objections + 1, mixed or bool(overlaps)
+    layouts = {
+        key: next((each for each in passing if all(each in other for other in others)), None)
+        for key, (passing, *others) in options.items()
+    }
+    is_plain = any(isinstance(e, Regular) and e.part == "whole" for e in layouts.values())
+    return Findings(layouts, objections, separate, mixed, is_plain)
 
 
 def _mark(
@@ -207,7 +215,10 @@ def _through_checkpoint(
     arguments, arrived = list(node.inputs), dict[Tensor, Tensor | None]()
     for place, tensor in zip(node.tensor_indices, tensors, strict=True):
         arguments[place] = tensor
-    with torch.enable_grad():
+    with torch.enable_grad(), ExitStack() as casts:
+        casts.enter_context(torch.autocast("cpu", **node.cpu_autocast_kwargs))
+        if node.device_autocast_kwargs:
+            casts.enter_context(torch.autocast(node.device_type, **node.device_autocast_kwargs))
         result = node.run_function(*arguments)
         pairs = zip(result if isinstance(result, tuple) else (result,), marks, strict=False)
         seeds = {each: mark for each, mark in pairs if mark is not None and each.requires_grad}

@@ -1,17 +1,19 @@
 """Remembers where a model's examples lie, and decides when to look again."""
 
+import logging
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.autograd import set_detect_anomaly
 
 from noisebatch.noise.layout.axes import BatchLayout, RowLayout
-from noisebatch.noise.layout.discovery import discover
+from noisebatch.noise.layout.discovery import Findings, discover
 from noisebatch.tensors.nested import tensors_in
 from noisebatch.tensors.random_streams import random_streams_restored
-from noisebatch.tensors.sandbox import state_restored
+from noisebatch.tensors.sandbox import state_reset
 
+log = logging.getLogger("noisebatch")
 LONGEST_WAIT = 100  # passes between two searches
 
 
@@ -37,12 +39,12 @@ class Planner:
             self._wait -= 1
             return None
         # Checkpoints run parts of the model again.
-        with (
-            random_streams_restored(),
-            state_restored(model),
-            torch.autograd.set_detect_anomaly(False),
-        ):
-            examples, found = discover(loss, counts)
+        with random_streams_restored(), state_reset(model), set_detect_anomaly(False):
+            try:
+                examples, found = discover(loss, counts, self.layouts.keys())
+            except RuntimeError as error:  # training must go on; what stays unread is named
+                log.warning("noisebatch could not find the example axis: %s", error)
+                examples, found = counts[0], Findings()
         is_news = not found.layouts.keys() <= self.layouts.keys()
         self.layouts = {**found.layouts, **self.layouts}
         self.mixes_examples |= found.mixes_examples
