@@ -2,7 +2,7 @@
 
     python benchmarks/overhead.py [--no-peers] [--batch=N] [MODEL ...]
 
-A step is forward, backward and momentum SGD. All sides take turns, so that they meet the same machine,
+A step is forward, backward and momentum SGD. All sides take turns, to meet the same machine,
 and each figure is the median of its rounds. Memory is the peak of all tensors.
 """
 

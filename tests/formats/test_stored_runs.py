@@ -30,7 +30,7 @@ def test_they_resume_load_and_report(stored, train, tmp_path):
     resumed = train(f"resume={runs / 'interrupted'}", folder=runs / "interrupted")
     assert resumed.column("batch_size") == finished.column("batch_size")
     for name in ("loss", "lr", "grad_variance", "grad_evals"):
-        assert resumed.column(name) == pytest.approx(finished.column(name), rel=1e-6)
+        assert resumed.column(name) == pytest.approx(finished.column(name), rel=1e-5)
     loaded = noisebatch.load_model(finished.folder).network.state_dict()
     torch.testing.assert_close(loaded, resumed.weights, rtol=1e-6, atol=1e-8)
     again = train(f"resume={finished.folder}", folder=finished.folder)

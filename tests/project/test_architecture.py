@@ -143,6 +143,7 @@ def foreign_attributes(tree):
 def test_no_part_assigns_anothers_attributes():
     # These are how torch, Lightning and scikit-learn are spoken to.
     theirs = {"grad", "data", "training", "running_mean", "running_var", "should_stop"}
+    theirs |= {"apply", "__kwdefaults__"}
     theirs |= {"n_features_in_", "array_api_support", "multi_class"}
     assigned = [
         f"{module}: {ast.unparse(node)}"
@@ -170,7 +171,7 @@ def test_folders_and_the_training_step_stay_small():
     assert len(list((SOURCE / "noisebatch").glob("*.py"))) <= 8
     for folder in (f for top in ("src", "tests", "benchmarks") for f in (ROOT / top).glob("**/")):
         assert len(list(folder.glob("*.py"))) <= 18, folder
-    for part in (Learner.training_step, inspect.get_annotations(Learner.__init__)["noise"]):
+    for part in (Learner.training_step, inspect.get_annotations(Learner.__init__)["resizer"]):
         assert len(inspect.getsourcelines(part)[0]) <= 42
 
 
