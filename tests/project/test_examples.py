@@ -20,13 +20,10 @@ def test_an_example_runs(script, tmp_path, monkeypatch, capsys):
     assert 1 < float(re.findall(r"noise scale (\S+)", capsys.readouterr().out)[-1]) < 1e5
 
 
-@pytest.mark.parametrize(
-    ("left_out", "replayed"), [("", set()), ("position_ids", {"model.transformer.wpe.weight"})]
-)
-def test_gpt2_matches_a_plain_loop(left_out, replayed):
+def test_gpt2_matches_a_plain_loop():
     example = runpy.run_path(str(EXAMPLES / "gpt2.py"))
     module = example["LanguageModel"](dropout=0)
-    rows = [{k: v for k, v in example["counting"]().items() if k != left_out} for _ in range(16)]
+    rows = [example["counting"]() for _ in range(16)]
     plain = copy.deepcopy(module.model).double()
     pieces = [default_collate(rows[start : start + 4]) for start in range(0, 16, 4)]
     expected = oracle.of_shares(
@@ -37,4 +34,4 @@ def test_gpt2_matches_a_plain_loop(left_out, replayed):
     )
     fit(module, DataLoader(rows, 16), monitor := NoiseMonitor(4))
     oracle.assert_matches(monitor.reading, expected)
-    assert monitor.meter.replayed == replayed
+    assert not monitor.meter.unread

@@ -128,9 +128,8 @@ def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Fi
         seed = filled(start, spread(torch.where(marked, torch.nan, 0.0), layout.axis, shape))
         both.append(reached := dict[Hashable, tuple[Tap, Marks]]())
         within_backward(partial(propagate, nodes, {start: seed}, partial(_mark, reached, ())))
-    calls = [
-        (tap, marks, both[1].get(place, (tap, marks))[1]) for place, (tap, marks) in both[0].items()
-    ]
+    first, second = both
+    calls = [(tap, marks, second.get(at, (tap, marks))[1]) for at, (tap, marks) in first.items()]
     return _judge([call for call in calls if any(map(Tensor.any, call[1] + call[2]))], first_half)
 
 
