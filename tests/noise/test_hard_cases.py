@@ -12,7 +12,7 @@ from support import oracle
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import weight_norm
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from noisebatch import measure_noise, register_rule
 from noisebatch.errors import InputError
@@ -115,7 +115,11 @@ def routed(m, x):
     output = torch.zeros_like(rows)
     for expert in range(2):
         (chosen,) = torch.where((rows[:, 0] > 0) == expert)
-        output.index_add_(0, chosen, functional.linear(m.a(rows[chosen]), m.w[expert]))
+        output.index_add_(
+            0,
+            chosen,
+            functional.linear(m.a(rows[None, chosen][0] if expert else rows[chosen]), m.w[expert]),
+        )
     return output.view_as(x)
 
 
@@ -145,6 +149,16 @@ def bags(**options):
     return Net(compute, bag=nn.EmbeddingBag(N, N, **options))
 
 
+def selectively(m, x):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    return checkpoint(lambda h: m.b(m.a(h).tanh()), x, use_reentrant=False, context_fn=contexts)
+
+
+def partly_zeroed(m, x):
+    (bias := m.a.bias.clone())[2:5].zero_()
+    return functional.linear(x, m.a.weight, bias)
+
+
 def zeroed():
     model = nn.Sequential(dense(), nn.Tanh(), dense())
     nn.init.zeros_(model[-1].weight)
@@ -171,6 +185,11 @@ CASES = {
     "checkpointed and parametrized": lambda: Net(
         lambda m, x: checkpoint(m.a, x, use_reentrant=False), a=weight_norm(dense())
     ),
+    "checkpointed selectively": lambda: Net(selectively, a=dense(), b=dense()),
+    "standardized weights": lambda: with_weight(
+        lambda m, x: m.a(x) @ functional.batch_norm(m.w, None, None, training=True), N, N
+    ),
+    "a bias that is partly zeroed": lambda: Net(partly_zeroed, a=dense()),
     "reentrant": lambda: checkpointed(True),
     "transposed inside": lambda: Net(
         lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=dense()
@@ -332,6 +351,50 @@ def test_checkpoints_with_buffers_under_autocast_leave_no_trace(reentrant):
         measure_noise(model, cross_entropy, x, y, 2, engine="one_pass")
         oracle.assert_gradient(model, oracle.flat_gradient(plain, cross_entropy(plain(x), y)), 0.02)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_head_on_the_masked_positions_alone():
+    model, x, y = (
+        nn.Sequential(dense(), nn.Tanh(), dense()),
+        torch.randn(N, N, N),
+        torch.randint(N, (N, N)),
+    )
+    y[torch.rand(N, N) > 0.4] = -100
+    expected = oracle.loop(model, cross_entropy, x, y, 2, lambda y: (y >= 0).sum())
+    masked = Net(lambda m, x: m.net[2](m.net[:2](x)[y >= 0]), net=model)
+    for _ in range(2):
+        reading = measure_noise(
+            masked, lambda o, t: cross_entropy(o, t[t >= 0]), x, y, 2, engine="one_pass"
+        )
+        oracle.assert_matches(reading, expected)
+
+
+def test_a_square_batch_leaves_the_axis_open():
+    model = Net(lambda m, x: m.a(m.r(x)[0]), r=nn.GRU(N, N), a=dense())
+    for steps in (N, 4, 6):
+        x, y = torch.randn(steps, N, N), torch.randint(N, (steps, N))
+        expected = oracle.loop(model, cross_entropy, x, y, 2, axis=1)
+        oracle.assert_matches(measure_noise(model, cross_entropy, x, y, 2), expected)
+
+
+def test_rows_that_cannot_be_followed_do_not_make_time_the_example_axis(caplog):
+    model = Net(lambda m, x: torch.cat([m.b(h) for h in m.a(x).chunk(2)]), a=dense(), b=dense())
+    reading = measure_noise(model, cross_entropy, torch.randn(N, 6, N), torch.randint(N, (N, 6)), 2)
+    assert (reading.batch_size, named(caplog)) == (N, "b.weight, b.bias")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_lazy_and_scripted_layers(caplog):
+    model = nn.Sequential(nn.LazyLinear(N), torch.jit.script(nn.Tanh()), torch.jit.script(dense()))
+    for _ in range(4):
+        x, y = torch.randn(N, N, N), torch.randint(N, (N, N))
+        model.zero_grad()
+        assert measure_noise(model, cross_entropy, x, y, 2).is_finite
+        gradient = oracle.current_gradient(model.parameters())
+        torch.testing.assert_close(
+            gradient, oracle.flat_gradient(model, cross_entropy(model(x), y))
+        )
+    assert named(caplog) == "2.weight, 2.bias"
 
 
 def test_complex_weights_train_as_ever():

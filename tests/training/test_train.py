@@ -98,7 +98,7 @@ def test_budgets(train, budget, key, least, most):
 
 @pytest.mark.parametrize(
     "settings",
-    ["+model.batch_norm=true", "loss._target_=own.root_mean_square", "model._target_=own.Scaled"],
+    ["+model.batch_norm=true", "loss._target_=own.root_mean_square", "model._target_=own.Opaque"],
 )
 def test_automatic_chunks_never_change_the_update(train, monkeypatch, settings):
     whole = train(f"{PLANE} {settings} budget.steps=3 controller=fixed")
@@ -244,7 +244,7 @@ def test_advice_when_the_batch_sits_at_a_bound(train, settings, advice):
         ("controller=fixed controller.C=3", "controller.C is not a setting of controller=fixed"),
         ("controller=pid controller.ki=0", "controller.ki"),
         ("optimizer._target_=torch.optim.Adam", "optimizer._target_"),
-        (f"{PLANE} model._target_=own.Scaled noise.engine=one_pass", "cannot measure scale"),
+        (f"{PLANE} model._target_=own.Opaque noise.engine=one_pass", "cannot measure scale"),
         ("controller.c=1", "did you mean controller.C?"),
         ("+controller.c=1", "did you mean controller.C?"),
         ("+sed=1", "sed"),

@@ -73,7 +73,7 @@ class Net(nn.Sequential):
 
 
 class Scaled(Net):
-    """Has a parameter that no rule covers."""
+    """Has a parameter outside any layer."""
 
     def __init__(self, outputs=1):
         super().__init__(outputs)
@@ -81,6 +81,23 @@ class Scaled(Net):
 
     def forward(self, x):
         return super().forward(x) * self.scale
+
+
+class Shift(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x, offset):
+        return x + offset
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient, gradient.sum(0)
+
+
+class Opaque(Scaled):
+    """Has a parameter that no rule covers."""
+
+    def forward(self, x):
+        return Shift.apply(Net.forward(self, x), self.scale)
 
 
 class SignallingLoss(nn.Module):

@@ -71,9 +71,7 @@ def current_noise_state(stored: Stored) -> Stored:
         "layers": {name: dict(zip(_AVERAGES, pair, strict=True)) for name, pair in layers},
     }
     if tally := stored.get("tally"):  # its micro-batches counted for their losses' weights
-        # Each becomes a pass of its own: nothing within, and nothing unexplained.
-        squares = tally["squares"].repeat(3)
-        squares[: len(squares) // 3] = squares[len(squares) // 3 * 2 :] = 0
+        squares = tally["squares"].repeat(3)  # each becomes a pass of its own
         totals = tally["totals"][[0, 1, 1, 2, 0, 0, 0]]
         totals[5], totals[6] = float("nan"), 0
         tally = {"squares": squares, "totals": totals}

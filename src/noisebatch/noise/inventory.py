@@ -1,6 +1,6 @@
 """What the meter needs to know of a model, gathered once."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -46,13 +46,14 @@ class Inventory:
         self.is_sharded = any(map(is_sharded, self.parameters))
         self.gathered: dict[Tensor, Tensor] = {}
         self._norms = [each for each in modules[1:] if isinstance(each, BatchNorm)]
-        held = (
+        values = (
             value
             for module in modules
             for table in (own_parameters(module), own_buffers(module), vars(module))
-            for value in table.values()
+            for held in table.values()
+            for value in (held.values() if type(held) is dict else [held])
         )
-        self._constants = [t for t in held if isinstance(t, Tensor) and not t.requires_grad]
+        self._constants = [t for t in values if isinstance(t, Tensor) and not t.requires_grad]
         self.origins: dict[int, Origin | None] = dict.fromkeys(map(id, self._constants))
         self.origins |= {id(p): Origin(p, Form.WHOLE) for p in self.parameters}
 
@@ -71,10 +72,8 @@ class Inventory:
     def is_gathered(self) -> bool:
         return all(p in self.gathered for p in self.parameters if is_sharded(p))
 
-    def await_gathering(
-        self, model: nn.Module, found: Callable[[Tensor, Tensor], None], undo: ExitStack
-    ) -> None:
-        """Until `undo` closes, call `found(sharded, whole)` as FSDP first gathers a parameter."""
+    def await_gathering(self, model: nn.Module, undo: ExitStack) -> None:
+        """Until `undo` closes, fill `gathered` as FSDP gathers each parameter."""
         for unit in (each for each in model.modules() if hasattr(each, "unshard")):
             places = [
                 (own_parameters(module), name, parameter)
@@ -82,11 +81,10 @@ class Inventory:
                 for name, parameter in own_parameters(module).items()
                 if parameter in self.names and parameter not in self.gathered
             ]
-            look = torch.compiler.disable(partial(self._look, places, found))
+            look = torch.compiler.disable(partial(self._look, places))
             undo.enter_context(unit.register_forward_pre_hook(look))
 
-    def _look(self, places: list[Any], found: Callable[[Tensor, Tensor], None], *_: Any) -> None:
+    def _look(self, places: list[Any], *_: Any) -> None:
         for table, name, sharded in places:
             if sharded not in self.gathered and (whole := table[name]) is not sharded:
                 self.gathered[sharded] = whole
-                found(sharded, whole)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from noisebatch.errors import InputError, one_of, whole_from
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.engines import ENGINES
+from noisebatch.noise.engines.ledger import shrunk
 from noisebatch.noise.engines.one_pass import OnePass
 from noisebatch.noise.engines.watched_pass import WatchedPass
 from noisebatch.noise.inventory import Inventory, trained_parameters
@@ -21,7 +22,7 @@ from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.tally import Sums, Tally
 from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import norm, row_norms, stack_or_zeros
+from noisebatch.tensors.norms import norms_of, row_norms
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import check_private_names
 from noisebatch.tensors.ranks import ALONE, Ranks, sharded_norms
@@ -66,6 +67,7 @@ class NoiseMeter:
         self.unread: set[str] = set()  # the parameters whose shares have been missing
         self._inventory: Inventory | None = None
         self._repeated: set[Tensor] = set()
+        self._penalized: set[Tensor] = set()
         self._tally: Tally | None = None
         self._norms: list[Tensor] = []  # of the mean and the reported gradient
         self._is_one_pass = False
@@ -112,7 +114,8 @@ class NoiseMeter:
         split, replayed = Partition(examples, micro_batch_for(examples)), None
         if self.engine == "loop" and losses is not None and not inventory.is_sharded:
             replayed = layout.take(batch, slice(None)), losses
-        seeks_axis = len(counts) > 1 and not is_whole
+        is_unsure = len(set(counts.values())) > 1 or (replayed and not planner.has_searched)
+        seeks_axis = bool(is_unsure) and not is_whole
         tapping = (seeks_axis or (len(split) > 1 and not replayed)) and not inventory.is_sharded
         repeated = set(inventory.parameters) if several_losses else self._repeated
         with closing(OnePass(model, inventory, planner, split, tapping, repeated)) as listener:
@@ -121,6 +124,7 @@ class NoiseMeter:
             yield seen.begin_backward
         if seen.loss is not None:
             coupled |= listener.interceptor.met_batch_statistics or planner.mixes_examples
+            self._penalized |= listener.penalized
             self._add(seen.tally(scale, coupled), alone and not repeated)
 
     def read(
@@ -148,7 +152,8 @@ class NoiseMeter:
             self.calibration.follow(parameters, scale, examples)
             return None
         squares, totals, *norms = ranks.pool([self._tally.squares, self._tally.totals], self._norms)
-        sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None)
+        penalized = {slot for slot, each in enumerate(parameters) if each in self._penalized}
+        sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None, penalized)
         *_, weight, loss, coupled_passes = totals
         self.discard()
         self._announce([names[slot] for slot in sorted(sums.unread)])
@@ -172,19 +177,17 @@ class NoiseMeter:
         if self._tally is None or self._norms or self._inventory is None:
             return
         parameters = self._inventory.parameters
-        if self._is_one_pass:  # its gradient was seen before any hook could change `.grad`
-            mean = self._tally.squares[len(parameters) : 2 * len(parameters)].sqrt()
-        else:
-            mean = self._norms_of([p.grad for p in parameters], scale)
-        whole = [reported.get(p, p.grad) for p in parameters]
-        self._norms = [mean, self._norms_of(whole, scale) if reported else mean]
+        gradients = [] if self._is_one_pass else [p.grad for p in parameters]
+        # A lone pass's gradient was seen before any hook could change `.grad`.
+        mean = self._norms_of(gradients, scale) if gradients else self._tally.totals[:0]
+        whole = [reported.get(p, p.grad) for p in parameters] if reported else []
+        self._norms = [mean, self._norms_of(whole, scale) if whole else mean]
 
     def take_gradients(self, model: nn.Module, rows: Mapping[Tensor, Tensor], size: int) -> None:
         """In place of watching: take the stacked micro-batch gradients of `size` examples."""
         parameters = self._inventory_of(model, rows.keys()).parameters
         norms = torch.stack([row_norms(rows[p]) for p in parameters])
-        count, zeros = norms.shape[1], norms.new_zeros(len(norms))
-        squares = torch.cat([zeros, norms.square().mean(1), zeros])
+        count, squares = norms.shape[1], norms.square().mean(1).repeat(3)
         self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan, 0)
 
     def discard(self) -> None:
@@ -246,8 +249,8 @@ class NoiseMeter:
             pairs = zip(self._inventory.parameters, gradients, strict=True)
             norms = sharded_norms([p.detach() * 0 if g is None else g for p, g in pairs])
         else:
-            sizes = [None if each is None else norm(each) for each in gradients]
-            norms = stack_or_zeros(sizes, self._inventory.parameters[0])
+            sizes = [None if each is None else shrunk(each) for each in gradients]
+            norms = norms_of(sizes, self._inventory.parameters[0])
         return unscaled(norms, scale)
 
 

@@ -1,11 +1,10 @@
 """The sums behind a reading, and the formulas that turn them into one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from noisebatch.noise.reading import Reading
@@ -23,8 +22,8 @@ class Tally:
     w_i: by default, for its examples.
 
     Attributes:
-        squares: for each parameter, the spread within passes, Σ ‖s_i‖² / w_i − ‖Σ s_i‖² / W; then
-            ‖g‖² / W; then how much of that the shares do not explain.
+        squares: three rows, with a column for each parameter: Σ ‖s_i‖² / w_i, ‖Σ s_i‖² / W and
+            ‖g‖² / W. The last two differ where some of the gradient has passed no tap.
         totals: Σ W, the micro-batches that count, the passes, the examples, the losses' weights,
             the losses, and the passes that couple their examples.
     """
@@ -43,12 +42,6 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         squares, totals = other.squares.to(self.squares), other.totals.to(self.totals)
         return Tally(self.squares + squares, self.totals + totals)
-
-
-def spread_within(norms: Tensor, totals: Tensor, counts: Tensor) -> Tensor:
-    """From ‖s_i‖, shaped (parameters, micro-batches), ‖Σ s_i‖ and w_i."""
-    inverse = torch.where(counts > 0, counts.reciprocal(), 0)
-    return (norms.square() * inverse).sum(1) - totals.square() / counts.sum()
 
 
 @dataclass(frozen=True)
@@ -78,23 +71,35 @@ class Sums:
         totals: list[float],
         norms: Sequence[list[float]],
         divisor: float | None,
+        penalized: Container[int],
     ) -> "Sums":
-        """`norms` are those of the two mean gradients, times `divisor` if it is given."""
+        """From a tally's numbers, and the norms of the two mean gradients.
+
+        Args:
+            norms: times the losses' weight and `divisor`, if that is given. Any that is empty is
+                taken from the one pass.
+            penalized: the parameters whose gradient has a part that all examples have in common.
+        """
         counts, micro_batches, passes, examples, weight, *_ = totals
         weight, size = weight if weight > 0 else math.nan, len(squares) // 3
         factor, divisor = counts / weight**2, weight * divisor if divisor else 1
-        within, whole, gaps = (squares[i * size : (i + 1) * size] for i in range(3))
-        means, reported = ([(n / divisor) * (n / divisor) for n in column] for column in norms)
+        shares, sums, whole = squares[:size], squares[size : 2 * size], squares[2 * size :]
+        means, reported = (
+            [(n / divisor) * (n / divisor) for n in column] or [factor * each for each in whole]
+            for column in norms
+        )
         floor = NEGLIGIBLE * sum(whole)
         unread = frozenset(
             slot
-            for slot, (spread, square, gap) in enumerate(zip(within, whole, gaps, strict=True))
-            if gap > MISMATCH * (spread + square) and (gap > floor or not spread)
+            for slot, (share, total, square) in enumerate(zip(shares, sums, whole, strict=True))
+            if (abs(square - total) > max(MISMATCH * share, floor) and slot not in penalized)
+            or (square > 0 and not share)
         )
+        within = [factor * (share - total) for share, total in zip(shares, sums, strict=True)]
         pairs = zip(whole, means, strict=True)
         between = [factor * w - mean for w, mean in pairs] if passes > 1 else [0.0] * size
         sizes = map(round, (micro_batches, passes, examples))
-        return cls([factor * each for each in within], between, means, reported, unread, *sizes)
+        return cls(within, between, means, reported, unread, *sizes)
 
     def by_shares(self) -> list[float]:
         """Each parameter's S, from its micro-batches."""

@@ -1,9 +1,10 @@
 """Sending gradients through autograd's graph by hand: no hook fires, and nothing is freed."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from torch.autograd.function import BackwardCFunction
 
 from noisebatch.tensors.private import gradient_forms
 
-T = TypeVar("T")
 Node = Any
 Edge = tuple[Node, int]  # a tensor's place in the graph: its node, and which output of it
 Gradients = Sequence[Tensor | None]
@@ -92,14 +92,17 @@ def propagate(
                 waiting[edge] = waiting[edge] + gradient if edge in waiting else gradient
 
 
-def within_backward(work: Callable[[], T]) -> T:
-    """Do it during an empty backward pass, in which a checkpoint recomputes at most once."""
-    results = []
-    with torch.enable_grad():
+def within_backward(work: Callable[[], None], caches: Iterable[dict[Any, Any]]) -> None:
+    """Do it during an empty backward pass, in which a checkpoint recomputes at most once.
+
+    The caches of selective checkpoints are filled again afterwards.
+    """
+    with torch.enable_grad(), ExitStack() as undo:
+        for cache in caches:
+            undo.callback(cache.update, {key: copy.copy(saved) for key, saved in cache.items()})
         start = torch.zeros((), requires_grad=True)
-        start.register_hook(lambda _: results.append(work()))
+        start.register_hook(lambda _: work())
         start.backward()
-    return results[0]
 
 
 def kept_whole() -> AbstractContextManager[Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+_SEQUENCES = (tuple, list, deque, UserList)
+
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of `value`, of the same types, with `function` applied to each tensor."""
@@ -17,7 +19,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         items = {key: map_tensors(function, item) for key, item in value.items()}
         return kind(value.default_factory, items) if isinstance(value, defaultdict) else kind(items)
-    if isinstance(value, tuple | list | deque | UserList):
+    if isinstance(value, _SEQUENCES):
         parts = [map_tensors(function, part) for part in value]
         return kind(*parts) if hasattr(value, "_fields") else kind(parts)
     if is_dataclass(kind):
@@ -28,11 +30,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
-    return found
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif is_dataclass(type(value)):
+        value = [getattr(value, field.name) for field in fields(value) if field.init]
+    return [t for part in value for t in tensors_in(part)] if isinstance(value, _SEQUENCES) else []

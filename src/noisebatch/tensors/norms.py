@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from noisebatch.tensors.private import norm_of_each
+
 _WIDE = frozenset([torch.float32, torch.float64, torch.complex64, torch.complex128])
 LONG_SUM = 1 << 16  # a running float32 sum of more squares than this loses digits
 
@@ -54,9 +56,17 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     return norm(torch.stack([norm(tensor.detach()) for tensor in tensors]))
 
 
+def norms_of(tensors: list[Tensor | None], like: Tensor) -> Tensor:
+    """The norms of many small tensors at once, with zero in place of None."""
+    present = [each for each in tensors if each is not None]
+    found = iter(norm_of_each(present) if present else ())
+    return stack_or_zeros([None if each is None else next(found) for each in tensors], like)
+
+
 def stack_or_zeros(values: list[Any], like: Tensor, *shape: int) -> Tensor:
     """One row for each value, on the device of `like`, with zeros of `shape` in place of None."""
-    if any(value is None or value.device != like.device for value in values):
-        zeros = widen(like.new_zeros(shape))
-        values = [zeros if value is None else value.to(like.device) for value in values]
+    device = like.device
+    if any(value is None or value.device != device for value in values):
+        zeros = widen(torch.zeros(shape, dtype=like.dtype.to_real(), device=device))
+        values = [zeros if value is None else value.to(device) for value in values]
     return torch.stack(values)

@@ -36,7 +36,7 @@ def is_compiled(module: nn.Module) -> bool:
     """Whether `torch.compile` has wrapped the module or one of its methods."""
     wrapped = any(
         hasattr(value, "_torchdynamo_orig_callable")
-        for value in (*vars(module).values(), type(module).forward)
+        for value in (*vars(module).values(), vars(type(module)).get("forward"))
         if isinstance(value, types.FunctionType)
     )
     return wrapped or "_orig_mod" in module._modules
@@ -45,6 +45,15 @@ def is_compiled(module: nn.Module) -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+dispatch_depth = torch._C._len_torch_dispatch_stack
+
+
+def selective_caches() -> list[dict[Any, Any]]:
+    """What the selective checkpoints now at work have saved. A recomputation uses it up."""
+    modes = map(torch._C._get_dispatch_stack_at, range(dispatch_depth()))
+    return [mode.storage for mode in modes if type(mode).__name__ == "_CachingTorchDispatchMode"]
 
 
 def unscales_in_its_step(optimizer: torch.optim.Optimizer) -> bool:

@@ -50,7 +50,8 @@ def state_reset(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module in model.modules():
             for table in (vars(module), own_buffers(module)):
-                undo.callback(table.update, dict(table))
+                if isinstance(table, dict):  # a scripted module's is not
+                    undo.callback(table.update, dict(table))
         for buffer in model.buffers():
             if buffer.is_contiguous():  # an expanded one cannot have been written to
                 undo.callback(buffer.data.copy_, buffer.detach().clone())

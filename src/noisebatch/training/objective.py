@@ -162,7 +162,7 @@ class Objective:
             if isinstance(weight, Tensor) and weight != batch.targets.numel():
                 return None
             if seen.interceptor.tapper.met_unknown:
-                planner.search(model, loss, [batch.size])
+                planner.search(model, loss, [batch.size], seen.interceptor.caches.values())
             seen.listen(blocks, take_shares=True)
             backward(loss)
             found = {parameter: seen.formed_shares(parameter) for parameter in parameters}

@@ -131,9 +131,6 @@ class NoiseMonitor(Callback):
         if not (self._pace or self.decider).measuring:
             return
         optimized = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
-        # A lazy layer takes its shape, and its random weights, from the first real step.
-        if any(map(torch.nn.parameter.is_lazy, optimized)):
-            return
         watching = self.meter.watch(
             pl_module,
             batch,

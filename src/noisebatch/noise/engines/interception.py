@@ -19,7 +19,7 @@ from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.recurrent.unrolled import is_a_loop_anyway, unrolled
 from noisebatch.noise.rules.base import Arguments
 from noisebatch.tensors.graph import edge_of, kept_whole
-from noisebatch.tensors.private import body_of, is_transformed
+from noisebatch.tensors.private import body_of, dispatch_depth, is_transformed, selective_caches
 
 _WATCHED = kinds.CONSTANT_MAKERS | kinds.SELECTORS | kinds.OPENED | {functional.batch_norm}
 _PLAIN_TYPES = frozenset([Tensor, nn.Parameter])
@@ -30,6 +30,7 @@ class Interceptor(TorchFunctionMode):
 
     Attributes:
         penalties: weights that reach the loss by a sum, without meeting an example.
+        caches: those of the selective checkpoints that it met, by `id`.
     """
 
     def __init__(
@@ -45,9 +46,12 @@ class Interceptor(TorchFunctionMode):
         self.tapper = Tapper(self._origins, inventory.names, layouts, listener)
         self.met_batch_statistics = False
         self.penalties: list[Tensor] = []
+        self.caches: dict[int, dict[Any, Any]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs, known = kwargs or {}, self._known
+        if dispatch_depth():
+            self.caches.update((id(cache), cache) for cache in selective_caches())
         if func in _WATCHED:
             return self._watch(func, args, kwargs)
         for value in (*args, *kwargs.values()) if kwargs else args:
@@ -66,7 +70,7 @@ class Interceptor(TorchFunctionMode):
         if func in kinds.CONSTANT_MAKERS:
             self._origins.note(result := func(*args, **kwargs))
             return result
-        if func is functional.batch_norm and kwargs["training"]:
+        if func is functional.batch_norm and kwargs["training"] and id(args[0]) not in self._known:
             self.met_batch_statistics = True
             if (source := tap_at(args[0].grad_fn)) is not None:
                 source.note_batch_norm()

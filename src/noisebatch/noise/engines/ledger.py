@@ -1,13 +1,10 @@
 """One parameter's shares, from all the operations that used it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from noisebatch.noise.engines.origins import Form, Region
 from noisebatch.noise.shares import (
@@ -21,7 +18,12 @@ from noisebatch.noise.shares import (
 )
 from noisebatch.tensors.norms import norm, total_norm, widen
 
-SMALL = 4096  # numbers in a parameter; below, a call costs more than its arithmetic
+SMALL = 1 << 14  # numbers; below, a call costs more than its arithmetic
+
+
+def shrunk(tensor: Tensor) -> Tensor:
+    """A tensor with the same norm. A small one is left as it is, to be measured with others."""
+    return widen(tensor) if tensor.numel() <= SMALL and not tensor.is_sparse else norm(tensor)
 
 
 class Entry(NamedTuple):
@@ -35,13 +37,20 @@ class Entry(NamedTuple):
         return widen(self.shares.total() if self.total is None else self.total)
 
 
-def settle(parameter: Tensor, entries: list[Entry], count: int) -> tuple[Tensor, Tensor] | None:
-    """The norms of the shares and of their total. None if they cannot be added up."""
+def settle(
+    parameter: Tensor, entries: list[Entry], gradient: Tensor, count: int
+) -> tuple[Tensor, Tensor | None] | None:
+    """The shares and their total, as `shrunk` leaves them. None if they cannot be added up.
+
+    The total is None where it is the gradient itself.
+    """
     if len(entries) == 1:
         _, shares, total = entry = entries[0]
+        is_small = type(shares) is Stacked and shares.stacked.numel() <= SMALL
+        rows = shares.stacked if is_small else shares.norms()  # type: ignore[attr-defined]
         if total is None and isinstance(shares, LookedUpRows):  # the table may be vast
-            return shares.norms(), shares.as_one().norms()[0]
-        return shares.norms(), norm(entry.summed())
+            return rows, shares.as_one().norms()
+        return rows, None if total is gradient else shrunk(entry.summed())
     if any(isinstance(entry.shares, Reduced) for entry in entries):
         return None
     by_region = defaultdict[Form | Region, list[Entry]](list)
@@ -54,28 +63,6 @@ def settle(parameter: Tensor, entries: list[Entry], count: int) -> tuple[Tensor,
     norms = [norms_of_sum([entry.shares for entry in group], count, size) for group in groups]
     totals = (sum(map(Entry.summed, others), first.summed()) for first, *others in groups)
     return joined_norms(norms), total_norm(totals)
-
-
-def small_shares(entries: list[Entry], gradient: Tensor) -> Tensor | None:
-    """The stacked shares, if they are so few that it pays to settle them with others."""
-    shares = entries[0].shares if len(entries) == 1 else None
-    is_small = gradient.numel() <= SMALL and not gradient.is_sparse
-    return shares.stacked if is_small and type(shares) is Stacked else None
-
-
-def settle_small(
-    waiting: Mapping[Tensor, tuple[Tensor, Tensor]],
-) -> Iterator[tuple[Tensor, tuple[Tensor, ...]]]:
-    """From gradients and shares, the norms of the gradient, of the shares and of their total."""
-    alike = defaultdict[Hashable, list[Tensor]](list)
-    for parameter, (gradient, shares) in waiting.items():
-        alike[gradient.shape, shares.shape, gradient.dtype, gradient.device].append(parameter)
-    for group in alike.values():
-        gradients, shares = map(torch.stack, zip(*(waiting[each] for each in group), strict=True))
-        shares = shares.reshape(*shares.shape[:2], -1)
-        rows = widen(gradients).reshape(len(group), -1), shares, shares.sum(1)
-        norms = (vector_norm(each, dim=-1).unbind() for each in rows)
-        yield from zip(group, zip(*norms, strict=True), strict=True)
 
 
 def _are_apart(forms: list[Form | Region]) -> bool:

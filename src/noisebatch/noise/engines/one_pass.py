@@ -1,17 +1,20 @@
 """The one-pass engine: every micro-batch's squared share, out of the ordinary backward pass."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from noisebatch.errors import InputError
 from noisebatch.noise.engines.carrying import Carrier
 from noisebatch.noise.engines.interception import Interceptor
-from noisebatch.noise.engines.ledger import Entry, of_whole, settle, settle_small, small_shares
+from noisebatch.noise.engines.ledger import Entry, of_whole, settle, shrunk
 from noisebatch.noise.engines.origins import Form
 from noisebatch.noise.engines.taps import Tap
 from noisebatch.noise.inventory import Inventory
@@ -28,22 +31,17 @@ from noisebatch.tensors.private import compiler_is_loaded, unintercepted
 from noisebatch.tensors.ranks import is_sharded
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager[Any]:
     """Run compiled models eagerly: taps and slices would make them compile again."""
-    with ExitStack() as stack:
-        if compiler_is_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
+    return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
 
 
 class OnePass:
     """Listens to the forward and backward passes over one batch.
 
     Attributes:
-        arrived: the norm of each parameter's gradient in this pass.
-        norms, totals: the norms of its shares, and of their sum. Where that is not the gradient,
-            some of the gradient has passed no tap.
+        arrived: each parameter's gradient in this pass, as `shrunk` leaves it.
+        shares: its shares, one row for each micro-batch, and their sum if that is not the gradient.
         penalized: parameters whose gradient also has a part that all examples have in common.
         repeated: parameters that get their gradient in several pieces. The pass adds to it.
     """
@@ -57,22 +55,19 @@ class OnePass:
         tapping: bool,
         repeated: set[Tensor],
     ) -> None:
-        self.split, self.repeated = split, repeated
+        self.split, self.repeated, self.is_tapping = split, repeated, tapping
         self.arrived: dict[Tensor, Tensor] = {}
-        self.norms: dict[Tensor, Tensor] = {}
-        self.totals: dict[Tensor, Tensor] = {}
+        self.shares: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
         self.penalized: set[Tensor] = set()
         self._inventory, self._planner, self._undo = inventory, planner, ExitStack()
         self._entries = defaultdict[Tensor, list[Entry]](list)
+        self._hooks: list[RemovableHandle] = []
         self._pieces: dict[Tensor, Tensor] = {}
-        self._small: dict[Tensor, tuple[Tensor, Tensor]] = {}  # gradients and stacked shares
-        self._listening = self._taking_shares = False
+        self._taking_shares = False
         slicer = Slicer(split, self._take_reduced)
         self.interceptor = Interceptor(inventory, planner.layouts, self, slicer)
-        for parameter in inventory.parameters:
-            self._hook(parameter, inventory.gathered.get(parameter, parameter))
         if inventory.is_sharded and not inventory.is_gathered:
-            inventory.await_gathering(model, self._hook, self._undo)
+            inventory.await_gathering(model, self._undo)
         if tapping:
             self._undo.callback(slicer.close)
             self._undo.enter_context(uncompiled())
@@ -80,20 +75,24 @@ class OnePass:
 
     def listen(self, split: Partition, take_shares: bool) -> None:
         """Call just before the backward pass. Gradients that the loss took itself do not count."""
-        self.split, self._listening, self._taking_shares = split, True, take_shares
+        self.split, self._taking_shares, gathered = split, take_shares, self._inventory.gathered
+        for parameter in self._inventory.parameters:
+            if parameter.requires_grad and not is_lazy(parameter):  # the step may have frozen it
+                receiver = gathered.get(parameter, parameter) if gathered else parameter
+                self._hooks.append(receiver.register_hook(partial(self._arrive, parameter)))
         for penalty in self.interceptor.penalties:
             nodes = nodes_behind(edge_of(penalty)[0])
             self.penalized.update(node.variable for node in nodes if hasattr(node, "variable"))
 
     def close(self) -> None:
         self._undo.close()
-        self._listening = self._taking_shares = False
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._taking_shares = False
         self.interceptor.penalties.clear()
+        self.interceptor.caches.clear()
         while self._pieces:
             self._settle(*self._pieces.popitem())
-        for parameter, found in settle_small(self._small):
-            self.arrived[parameter], self.norms[parameter], self.totals[parameter] = found
-        self._small.clear()
         self._entries.clear()
 
     def formed_shares(self, parameter: Tensor) -> Tensor | None:
@@ -156,12 +155,8 @@ class OnePass:
         if self._taking_shares and len(norms) == len(self.split):
             self._entries[parameter].append(Entry(Form.WHOLE, Reduced(norms, total), total))
 
-    def _hook(self, parameter: Tensor, receiver: Tensor) -> None:
-        if receiver.requires_grad:  # it may have been frozen since the step began
-            self._undo.callback(receiver.register_hook(partial(self._arrive, parameter)).remove)
-
     def _arrive(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        if gradient is None or not self._listening:
+        if gradient is None:
             return
         if self._inventory.is_sharded and is_sharded(gradient):
             raise InputError("a tensor-parallel model cannot be measured; use DDP or FSDP2 alone")
@@ -173,20 +168,13 @@ class OnePass:
                 self._pieces[parameter] = piece.clone() if earlier is None else earlier + piece
             elif parameter in self.arrived:  # a reentrant checkpoint runs backward calls of its own
                 self.repeated.add(parameter)
-                self.arrived[parameter] = norm(gradient)
-                for table in (self.norms, self.totals, self._entries, self._small):
-                    table.pop(parameter, None)
+                self.shares.pop(parameter, None)
             else:
                 self._settle(parameter, gradient)
 
     def _settle(self, parameter: Tensor, gradient: Tensor) -> None:
-        entries = self._entries.pop(parameter, [])
-        if (stacked := small_shares(entries, gradient)) is not None:
-            self.arrived[parameter], self._small[parameter] = gradient, (gradient, stacked)
-            return
-        self.arrived[parameter] = size = norm(gradient)
-        with full_precision(gradient):
-            if len(entries) == 1 and entries[0].total is gradient:
-                self.norms[parameter], self.totals[parameter] = entries[0].shares.norms(), size
-            elif entries and (settled := settle(parameter, entries, len(self.split))):
-                self.norms[parameter], self.totals[parameter] = settled
+        self.arrived[parameter] = shrunk(gradient)
+        if entries := self._entries.pop(parameter, None):
+            with full_precision(gradient):
+                if settled := settle(parameter, entries, gradient, len(self.split)):
+                    self.shares[parameter] = settled

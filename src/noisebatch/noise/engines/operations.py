@@ -17,7 +17,7 @@ QUESTIONS = _named(Tensor, "size dim numel is_floating_point data_ptr") | {
 CONSTANT_MAKERS = _named(Tensor, "new_zeros new_ones new_full") | _named(
     torch, "arange linspace eye zeros ones full zeros_like ones_like full_like"
 )
-CASTS = _named(Tensor, "to type type_as float double half bfloat16 contiguous clone")
+CASTS = _named(Tensor, "to type type_as float double half bfloat16 contiguous")
 # A second tensor only lends these its type or shape.
 LIKE_ANOTHER = _named(Tensor, "to type_as expand_as view_as reshape_as")
 SELECTORS = _named(Tensor, "__getitem__ index_select") | {torch.index_select}

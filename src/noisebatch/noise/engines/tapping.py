@@ -45,13 +45,24 @@ class Tapper:
     def note_index(self, source: Tensor, *where: Any, result: Tensor) -> None:
         """Remember the rows that an indexing operation picked, if it picked any."""
         dim, index = where if len(where) == 2 else (0, where[0] if where else None)
+        if type(index) is tuple:  # as in `rows[index, :]` and `rows[None, index]`
+            places = [each for each in index if isinstance(each, Tensor)]
+            rest = [each for each in index if each is not None and not isinstance(each, Tensor)]
+            if (
+                len(places) == 1
+                and places[0].ndim == 1
+                and all(e in (slice(None), ...) for e in rest)
+            ):
+                leading = next(each for each in index if each is not None)
+                index = leading if leading is places[0] else None
         if not (isinstance(index, Tensor) and source.is_floating_point() and source.ndim > 1):
             return
         if index.ndim == 1 or (index.dtype == torch.bool and index.ndim):
             dim %= source.ndim
             indexed, earlier = source.shape[dim : dim + index.ndim], self.selection
+            rows = result.numel() // max(source.numel() // max(indexed.numel(), 1), 1)
             earlier = earlier if earlier is not None and indexed == (earlier.rows,) else None
-            self.selection = Selection(indexed, index, result.shape[dim], earlier)
+            self.selection = Selection(indexed, index, rows, earlier)
 
     def by_rule(self, func: Any, args: Args, kwargs: Arguments, alone: bool) -> Tensor | None:
         """The output, or None if no rule applies. `alone`: no operand is known to hold examples."""

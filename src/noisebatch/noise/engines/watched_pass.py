@@ -13,9 +13,9 @@ from noisebatch.noise.engines.replay import order_matters, replay
 from noisebatch.noise.inventory import Inventory
 from noisebatch.noise.layout.axes import BatchLayout
 from noisebatch.noise.layout.planner import Planner
-from noisebatch.noise.tally import Tally, spread_within
+from noisebatch.noise.tally import Tally
 from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import stack_or_zeros, widen
+from noisebatch.tensors.norms import norms_of, row_norms, widen
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.sandbox import Losses
 
@@ -46,7 +46,7 @@ class WatchedPass:
     ) -> None:
         """`loss` is `coefficient` times the mean loss of this `fraction` of the step, scaled."""
         self._layout = next(iter(self.counts))
-        if self.listener.interceptor.tapper.met_unknown and loss.requires_grad:
+        if self.listener.is_tapping and loss.requires_grad:
             self._find_layouts(loss)
         examples = self.counts[self._layout]
         split = Partition(examples, self.micro_batch_for(examples))
@@ -55,55 +55,50 @@ class WatchedPass:
         self._coefficient = fraction if coefficient is None else coefficient
 
     def _find_layouts(self, loss: Tensor) -> None:
-        examples = self.planner.search(self.model, loss, list(self.counts.values()))
+        counts, interceptor = list(self.counts.values()), self.listener.interceptor
+        if not interceptor.tapper.met_unknown and len(set(counts)) == 1:
+            return
+        examples = self.planner.search(self.model, loss, counts, interceptor.caches.values())
         if examples is not None:
             self.counts = {each: count for each, count in self.counts.items() if count == examples}
             self._layout = next(iter(self.counts))
-            if self.replayed is None or len(self.counts) == 1:
-                self.planner.settle(self.form, self._layout)
+            self.planner.settle(self.form, list(self.counts))
 
     def tally(self, scale: Scale, coupled: bool) -> Tally:
         assert self.loss is not None
-        listener, parameters, fraction = self.listener, self.inventory.parameters, self._fraction
-        split, like = (
-            listener.split,
-            self.loss if not listener.arrived else next(iter(listener.arrived.values())),
-        )
-        whole = stack_or_zeros([listener.arrived.get(p) for p in parameters], like).square()
-        within = gaps = torch.zeros_like(whole)
-        counted: Tensor | int = len(split)
-        if len(split) > 1:
-            given = self._given_weights(split)
-            if given is None:
-                counts = whole.new_tensor([fraction * n / split.examples for n in split.sizes])
-            else:
-                counts = torch.nan_to_num(given / given.sum()).to(whole) * fraction
-                counted = (counts > 0).sum()
-            if self.replayed is None:
-                within, gaps = self._from_taps(whole, counts)
-            else:
-                within = self._from_replay(given) * self._coefficient**2 / fraction
-                within = torch.where(whole.new_zeros(()) + self._coefficient > 0, within, 0)
-        squares = unscaled(
-            torch.cat([within.to(whole), whole / fraction, gaps / fraction]), scale**2
-        )
+        split, coefficient, fraction = self.listener.split, self._coefficient, self._fraction
+        given = self._given_weights(split) if len(split) > 1 else None
+        squares = self._squares(given)
+        if self.replayed is not None and len(split) > 1:
+            spread = self._from_replay(given) * coefficient**2
+            squares[0] += torch.where(spread.new_zeros(()) + coefficient > 0, spread, 0)
         loss = unscaled(widen(self.loss), scale)
-        if isinstance(self._coefficient, Tensor):  # a mean over nothing is NaN
-            loss = torch.where(self._coefficient > 0, loss, 0)
-        return Tally.of(
-            squares, fraction, counted, 1, split.examples, self._coefficient, loss, coupled
-        )
+        if isinstance(coefficient, Tensor):  # a mean over nothing is NaN
+            loss = torch.where(coefficient > 0, loss, 0)
+        sizes = fraction, len(split) if given is None else (given > 0).sum(), 1, split.examples
+        squares = unscaled(squares.view(-1), scale**2 * fraction)
+        return Tally.of(squares, *sizes, coefficient, loss, coupled)
 
-    def _from_taps(self, whole: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-        """The spread of the shares, and how far their sum falls short of the gradient."""
-        listener, parameters = self.listener, self.inventory.parameters
-        norms = stack_or_zeros([listener.norms.get(p) for p in parameters], whole, len(counts))
-        totals = stack_or_zeros([listener.totals.get(p) for p in parameters], whole)
-        gaps = (whole - totals.square()).abs_()
-        if listener.penalized:
-            explained = [p in listener.penalized and p in listener.norms for p in parameters]
-            gaps.masked_fill_(torch.tensor(explained, device=gaps.device), 0)
-        return spread_within(norms, totals, counts), gaps
+    def _squares(self, given: Tensor | None) -> Tensor:
+        """The rows of a tally, as if the pass counted for one."""
+        listener, parameters, split = self.listener, self.inventory.parameters, self.listener.split
+        whole = [listener.arrived.get(parameter) for parameter in parameters]
+        if len(split) == 1 or self.replayed is not None:
+            return norms_of(whole, parameters[0]).square_().repeat(3, 1)
+        shares: list[Tensor | None] = []
+        totals: list[Tensor | None] = []
+        for parameter, gradient in zip(parameters, whole, strict=True):
+            rows, total = listener.shares.get(parameter, (None, None))
+            shares.append(rows)
+            totals.append(gradient if total is None and rows is not None else total)
+        is_even = given is None and not split.examples % split.size
+        if not is_even:
+            counts = torch.tensor(split.sizes, dtype=torch.double) if given is None else given
+            factors = torch.where(counts > 0, counts.sum() / counts / len(split), 0).sqrt()
+            shares = [s if s is None else row_norms(s[..., None]) * factors.to(s) for s in shares]
+        squares = norms_of(shares + totals + whole, parameters[0]).square_().view(3, -1)
+        squares[0] *= len(split)
+        return squares
 
     def _from_replay(self, given: Tensor | None) -> Tensor:
         assert self.replayed is not None and self.loss is not None
@@ -111,7 +106,7 @@ class WatchedPass:
         if len(self.counts) > 1:  # the graph tells the number of examples, but not their axis
             alike = (each for each, count in self.counts.items() if count == self.counts[layout])
             layout = next((e for e in alike if not order_matters(model, losses, batch, e)), layout)
-            self.planner.settle(self.form, layout)
+            self.planner.settle(self.form, [layout])
         parameters, split = self.inventory.parameters, self.listener.split
         loss = self.loss / self._coefficient
         return replay(model, parameters, losses, batch, layout, split, given, loss)

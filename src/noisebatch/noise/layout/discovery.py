@@ -6,10 +6,11 @@ NaN also passes weights that are still zero.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Collection, Hashable, Iterator, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,15 +40,14 @@ class Findings:
     """Each tap's layout, or None if no axis holds its examples. One not reached is absent.
 
     Attributes:
-        objections: taps whose rows cannot be told apart, though they met more than constants.
-        mixes_examples: some row's gradient comes from several examples.
+        objections: calls that met more than constants, and whose rows serve several examples.
+        separate_calls: those that have a layout.
         is_plain: some tap has the examples on an axis of their own.
     """
 
     layouts: dict[Hashable, RowLayout | None] = field(default_factory=dict)
     objections: int = 0
     separate_calls: int = 0
-    mixes_examples: bool = False
     is_plain: bool = False
 
     @property
@@ -58,23 +58,28 @@ class Findings:
         self.layouts = other.layouts | self.layouts
         self.objections += other.objections
         self.separate_calls += other.separate_calls
-        self.mixes_examples |= other.mixes_examples
         self.is_plain |= other.is_plain
 
 
-def discover(loss: Tensor, counts: Sequence[int], known: Set[Hashable]) -> tuple[int, Findings]:
-    """Which of these numbers of examples suits the graph best, and what was found with it."""
-    if len(counts) == 1 and known >= set(map(_key_at, nodes_behind(edge_of(loss)[0]))) - {None}:
+Caches = Collection[dict[Any, Any]]
+
+
+def discover(
+    loss: Tensor, counts: Sequence[int], known: Set[Hashable], caches: Caches
+) -> tuple[int, Findings]:
+    """The first of these numbers of examples that the graph allows, and what was found with it."""
+    root, counts = edge_of(loss), list(dict.fromkeys(counts))
+    if len(counts) == 1 and known >= set(map(_key_at, nodes_behind(root[0]))) - {None}:
         return counts[0], Findings()
     tried = {}
-    for examples in dict.fromkeys(counts):
-        tried[examples] = found = _search([edge_of(loss)], examples, DEEPEST_REDUCTION)
-        if not any(found.doubt):
-            break
+    for examples in counts:
+        tried[examples] = found = _search([root], examples, caches, DEEPEST_REDUCTION)
+        if found.layouts and not found.objections:
+            return examples, found
     return min(tried.items(), key=lambda each: each[1].doubt)
 
 
-def _search(reduced: list[Edge], examples: int, depth: int) -> Findings:
+def _search(reduced: list[Edge], examples: int, caches: Caches, depth: int) -> Findings:
     """Start from the tensors that were reduced to these, the one that reaches most taps first."""
     found, starts = Findings(), dict.fromkeys(e for edge in reduced for e in _larger_behind(edge))
     graphs = {start: nodes_behind(start[0]) for start in starts} if examples > 1 else {}
@@ -82,14 +87,18 @@ def _search(reduced: list[Edge], examples: int, depth: int) -> Findings:
     for start in sorted(reach, key=lambda each: -len(reach[each])):
         if reach[start] <= found.layouts.keys():
             continue
-        trials = [Findings()]
-        for layout in row_layouts(shape_of(start), examples):
-            trials.insert(-1, trial := _try(graphs[start], start, layout, examples))
+        nearest = next(filter(None, map(tap_at, graphs[start])), None)
+        selection = nearest.selection if nearest else None
+        trials, shape = [Findings()], shape_of(start)
+        for layout in row_layouts(shape, examples, selection):
+            owners = layout.owners(shape, examples, selection).cpu()
+            owners = owners.view(-1, *[1] * (len(shape) - layout.axis - 1))
+            trials.insert(-1, trial := _try(graphs[start], start, owners, examples, caches))
             if not any(trial.doubt):
                 break
         best = min(trials, key=lambda each: (each.doubt[0], not each.layouts, each.doubt))
         if not best.separate_calls and depth > 1:
-            deeper = _search([start], examples, depth - 1)
+            deeper = _search([start], examples, caches, depth - 1)
             best = deeper if deeper.separate_calls else best
         found.absorb(best)
     return found
@@ -118,16 +127,14 @@ def _larger_behind(reduced: Edge) -> Iterator[Edge]:
                     waiting.append(edge[0])
 
 
-def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Findings:
-    """What follows if the start has this layout."""
+def _try(nodes: list[Node], start: Edge, owners: Tensor, examples: int, caches: Caches) -> Findings:
+    """What follows if the start's numbers belong to these examples."""
     order = torch.randperm(examples, generator=torch.Generator().manual_seed(0), device="cpu")
-    first_half, shape = order < examples // 2, shape_of(start)
-    in_first = first_half[layout.owners(shape, examples, None)]
-    both = []
-    for marked in (in_first, ~in_first):
-        seed = filled(start, spread(torch.where(marked, torch.nan, 0.0), layout.axis, shape))
+    first_half, both = order < examples // 2, []
+    for marked in (first_half, ~first_half):
+        seeds = {start: filled(start, torch.where(marked[owners], torch.nan, 0.0))}
         both.append(reached := dict[Hashable, tuple[Tap, Marks]]())
-        within_backward(partial(propagate, nodes, {start: seed}, partial(_mark, reached, ())))
+        within_backward(partial(propagate, nodes, seeds, partial(_mark, reached, ())), caches)
     first, second = both
     calls = [(tap, marks, second.get(at, (tap, marks))[1]) for at, (tap, marks) in first.items()]
     return _judge([call for call in calls if any(map(Tensor.any, call[1] + call[2]))], first_half)
@@ -136,7 +143,7 @@ def _try(nodes: list[Node], start: Edge, layout: RowLayout, examples: int) -> Fi
 def _judge(calls: list[tuple[Tap, Marks, Marks]], first_half: Tensor) -> Findings:
     """From the rows of each call that the marks of either half reached."""
     options, examples = defaultdict[Hashable, list[list[RowLayout]]](list), len(first_half)
-    objections, separate, mixed = 0, 0, False
+    objections = separate = 0
     for tap, first, second in calls:
         fitting, passing = row_layouts(tap.row_shape, examples, tap.selection), []
         for each in fitting:
@@ -146,14 +153,13 @@ def _judge(calls: list[tuple[Tap, Marks, Marks]], first_half: Tensor) -> Finding
         options[tap.key].append(passing)
         separate += bool(passing)
         overlaps = [(first[each.axis] & second[each.axis]).any() for each in fitting]
-        if not tap.is_tentative and not passing and all(overlaps):
-            objections, mixed = objections + 1, mixed or bool(overlaps)
+        objections += bool(overlaps) and all(overlaps) and not tap.is_tentative
     layouts = {
         key: next((each for each in passing if all(each in other for other in others)), None)
         for key, (passing, *others) in options.items()
     }
     is_plain = any(isinstance(e, Regular) and e.part == "whole" for e in layouts.values())
-    return Findings(layouts, objections, separate, mixed, is_plain)
+    return Findings(layouts, objections, separate, is_plain)
 
 
 def _mark(
