@@ -74,7 +74,8 @@ def discover(
     tried = {}
     for examples in counts:
         tried[examples] = found = _search([root], examples, caches, DEEPEST_REDUCTION)
-        if found.layouts and not found.objections:
+        # Rows that cannot be followed are no reason to take another axis for the examples.
+        if found.layouts and not found.objections and (found.is_plain or not found.separate_calls):
             return examples, found
     return min(tried.items(), key=lambda each: each[1].doubt)
 
@@ -153,7 +154,8 @@ def _judge(calls: list[tuple[Tap, Marks, Marks]], first_half: Tensor) -> Finding
         options[tap.key].append(passing)
         separate += bool(passing)
         overlaps = [(first[each.axis] & second[each.axis]).any() for each in fitting]
-        objections += bool(overlaps) and all(overlaps) and not tap.is_tentative
+        has_own_axis = 0 in tap.row_shape  # the operation says where its batch lies
+        objections += (bool(overlaps) or has_own_axis) and all(overlaps) and not tap.is_tentative
     layouts = {
         key: next((each for each in passing if all(each in other for other in others)), None)
         for key, (passing, *others) in options.items()
