@@ -38,6 +38,11 @@ checkpoint:
 evaluation:
   times: 10
 
+# Parts of the model, by name or pattern, that keep their weights and stay in evaluation mode.
+freeze: []
+# Leave each module in the mode that it was built in, and not in training mode.
+keep_modes: false
+
 seed: 0
 resume: null
 # Jobs that run side by side would draw over each other's bars.

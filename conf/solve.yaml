@@ -7,6 +7,8 @@ data:
   path: ???
   test_path: null
   task: auto
+  # Refuse a test file that seems to number its features otherwise than the training file.
+  check_indices: true
 
 model:
   bias: true

@@ -2,7 +2,13 @@ defaults: [/hydra/schema/ImageFolder@_here_, _self_]
 name: image_folder
 _target_: noisebatch.data.sources.image_folder.load
 path: ???
+# Whether the folders at the top are `classes` or `splits`. auto refuses where it cannot tell.
+layout: auto
 image_size: 32
+# How an image becomes square: squash and pad keep all of it, and crop keeps its centre.
+fit: squash
+# [black, white] for images of more than 8 bits. null: the range of the training images.
+levels: null
 memory_gb: 4
 # A large folder's decoded images are kept here for the next run. null: keep none.
 cache: ~/.cache/noisebatch

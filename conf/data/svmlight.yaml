@@ -10,6 +10,8 @@ data:
   val_path: null
   test_path: null
   task: auto
+  # Refuse a held-out file that seems to number its features otherwise than the training file.
+  check_indices: true
   val_fraction: 0
   test_fraction: 0
   split_seed: 0

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -36,6 +36,12 @@ class Stopped(SystemExit):
 
     def __reduce__(self) -> tuple[type["Stopped"], tuple[str, int]]:
         return Stopped, (self.message, self.signal)
+
+
+def some_of(names: Sequence[str], most: int = 6) -> str:
+    """A list that is short enough for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "nothing") + more
 
 
 def is_out_of_memory(error: Exception) -> bool:

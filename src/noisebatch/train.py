@@ -30,7 +30,7 @@ def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
         settings = training_settings(config)
     else:
         folder = RunFolder(Path(config.resume).expanduser().absolute())
-        settings = resumed_settings(folder.read_training_config(), config, overrides)
+        settings = resumed_settings(folder.read_config_to_resume(), config, overrides)
     with folder.claimed(new) if node_rank(settings["device"]) == 0 else nullcontext():
         if settings["device"]["name"] == "ddp":
             return train_on_ranks(settings, folder, overrides if new else None)

@@ -171,3 +171,21 @@ def test_a_failed_download_is_one_line(mirror, tmp_path, train, name):
     assert run.stderr.startswith("error: could not download")
     assert run.stderr.count("\n") == 1
     assert "holds no intact" in train(f"data={name} data.path={tmp_path}", fails=True).stderr
+
+
+@pytest.mark.parametrize("name", ["cifar10", "fashion_mnist"])
+@pytest.mark.parametrize("damage", [lambda b: b[:40], lambda b: b[:40] + b"\xff" * 20 + b[60:]])
+def test_a_damaged_archive_is_one_line(mirror, train, name, damage):
+    for archive in mirror.glob("*.gz"):
+        archive.write_bytes(damage(archive.read_bytes()))
+    (mirror / CIFAR10.base_folder).rename(mirror / "aside")
+    assert "holds no intact" in train(f"data={name} data.path={mirror}", fails=True).stderr
+
+
+def test_a_download_that_is_cut_off_is_one_line(mirror, tmp_path, train, monkeypatch):
+    def cut_off(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nff\r\nabc")
+
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", cut_off)
+    run = train(f"data=fashion_mnist data.cache={tmp_path / 'cache'}", fails=True)
+    assert "could not download" in run.stderr

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 import noisebatch
 from noisebatch.data.images import cache as pixel_cache
-from noisebatch.data.images.decoding import decode
+from noisebatch.data.images.decoding import Decoder
 from noisebatch.data.order import Order
 from noisebatch.data.sources import image_folder
 from noisebatch.data.splits import Holdout
@@ -68,7 +68,7 @@ def test_given_splits_keep_the_training_folder_s_labels(tmp_path):
 )
 def test_every_mode_decodes_to_what_it_shows(tmp_path, make, expected):
     make().save(tmp_path / "image.png")
-    assert (decode(tmp_path / "image.png", 4) == expected).all()
+    assert (Decoder(4)(tmp_path / "image.png") == expected).all()
 
 
 def test_a_rotated_photograph_is_set_upright(tmp_path):
@@ -76,7 +76,7 @@ def test_a_rotated_photograph_is_set_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     upright.rotate(90).save(tmp_path / "image.png", exif=exif)
-    assert (decode(tmp_path / "image.png", 4) == np.asarray(upright)).all()
+    assert (Decoder(4)(tmp_path / "image.png") == np.asarray(upright)).all()
 
 
 @pytest.mark.parametrize("memory_gb", [0, 1])
@@ -101,7 +101,7 @@ def test_streamed_images_train_exactly_as_those_in_memory(tmp_path, train):
     model = noisebatch.load_model(held.folder)
     files = [root / name / "3 é.bmp" for name in COLOURS]
     assert model.predict(files) == model.classes == list(COLOURS)
-    pixels = torch.from_numpy(np.stack([decode(file, 8) for file in files])).permute(0, 3, 1, 2)
+    pixels = torch.from_numpy(np.stack([Decoder(8)(file) for file in files])).permute(0, 3, 1, 2)
     torch.testing.assert_close(model(pixels), model(files))
     torch.testing.assert_close(model(pixels / 255), model(files))
     assert model.predict(np.array(files, str)) == model.classes
@@ -136,7 +136,7 @@ def test_streaming_large_images_holds_only_a_few_at_a_time(tmp_path):
 def test_values_of_no_known_range_are_refused(tmp_path, dtype):
     Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / "scan.tif")
     with pytest.raises(InputError, match=r"scan\.tif.*no known range"):
-        decode(tmp_path / "scan.tif", 4)
+        Decoder(4)(tmp_path / "scan.tif")
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def load_cached(tmp_path, monkeypatch):
         time.sleep(0.02)  # files' times are coarse
         with mock.patch.object(Image, "open", wraps=Image.open) as opened:
             splits = image_folder.load(Holdout(), str(root), size, 1, 0, str(cache))
-        return splits.train.inputs, opened.call_count
+        return splits.train.inputs, opened.call_count - 1  # one is opened to see its depth
 
     return run
 

@@ -31,7 +31,7 @@ def test_the_wheel_trains_and_reports_in_another_folder(tmp_path):
     run = python(
         "-m", "noisebatch.train", "controller.C=100", "budget.steps=3", "progress_bar=false"
     )
-    assert run.stdout.startswith("Finished 3 steps")
+    assert "\nFinished 3 steps" in run.stdout
     assert run.stderr == ""
     python("-m", "noisebatch.report", "outputs")
     assert "<table" in (work / "outputs/report/report.html").read_text()

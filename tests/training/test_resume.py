@@ -64,7 +64,7 @@ def test_resume_after_kill_9_is_exact(train, tmp_path):
         text=True,
     )
     assert process.returncode == -signal.SIGKILL
-    assert process.stdout == ""
+    assert "Finished" not in process.stdout
     assert all("steps" in line for line in process.stderr.splitlines() if line), "only the bar"
     assert killed.summary["status"] == "interrupted"
     assert len(killed.rows) > killed.summary["steps"] > 0

@@ -130,3 +130,33 @@ def signs(form="index"):
 class Probability(Net):
     def forward(self, x):
         return super().forward(x).sigmoid()
+
+
+def labelled(labels=(-1, 1), size=400, hole=None, stream=False):
+    """Classes by the first input. Example `hole` has a NaN."""
+    x = torch.randn(size, 4, generator=torch.Generator().manual_seed(size))
+    y = torch.tensor(labels)[(x[:, 0].erf() / 2 + 0.5).mul(len(labels) - 1e-3).long()]
+    if hole is not None:
+        x[hole, 1] = torch.nan
+    return Stream(list(zip(x, y, strict=True))) if stream else TensorDataset(x, y)
+
+
+class Stream(IterableDataset):
+    def __init__(self, examples):
+        self.examples = examples
+
+    def __iter__(self):
+        return iter(self.examples)
+
+
+class Pretrained(nn.Module):
+    """Arrives in evaluation mode, and counts the batches that each part sees in training mode."""
+
+    def __init__(self, fixed=False):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).requires_grad_(not fixed)
+        self.head = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2))
+        self.eval()
+
+    def forward(self, x):
+        return self.head(self.body(x))

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
+from math import inf
 from pathlib import Path
 from typing import Any, cast
 
@@ -37,6 +38,8 @@ def training_settings(config: DictConfig) -> Settings:
     data = settings["data"]
     if data["val_fraction"] + data["test_fraction"] >= 1:
         raise InputError("data.val_fraction and data.test_fraction must add up to less than 1")
+    if (levels := data.get("levels")) not in (None, "top_byte") and not _is_range(levels):
+        raise InputError(f"data.levels must be [black,white], top_byte or null, not {levels}")
     schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]
     if schedule in ("convex", "strongly_convex") and optimizer != "sgd":
         raise InputError(f"schedule={schedule} is a rule for optimizer=sgd, not for {optimizer}")
@@ -50,6 +53,11 @@ def training_settings(config: DictConfig) -> Settings:
     except InputError as error:  # a controller checks its own arguments, and names them first
         raise InputError(f"controller.{error}") from None
     return settings
+
+
+def _is_range(pair: object) -> bool:
+    numbers = isinstance(pair, list) and all(isinstance(each, int | float) for each in pair)
+    return isinstance(pair, list) and numbers and len(pair) == 2 and 0 < pair[1] - pair[0] < inf
 
 
 def resumed_settings(stored: Settings, config: DictConfig, overrides: list[str]) -> Settings:

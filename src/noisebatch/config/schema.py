@@ -47,7 +47,7 @@ DEVICE: Schema = {
 }
 DATA = dict(OPTION, val_fraction=FRACTION, test_fraction=FRACTION, split_seed=SEED)
 IMAGES = dict(DATA, crop=between(0, 256), flip=FLAG)
-FILES: Schema = {"path": TEXT, "test_path": TEXT.or_null, "task": TASK}
+FILES: Schema = {"path": TEXT, "test_path": TEXT.or_null, "task": TASK, "check_indices": FLAG}
 GROUPS = ("controller", "optimizer", "schedule", "device", "data", "model", "loss", "metric")
 
 # Under these, a key that the schema does not know is an argument of the user's `_target_`.
@@ -55,7 +55,8 @@ CUSTOM: dict[str, Schema] = {
     "Custom": OPTION,
     "CustomOrAuto": dict(OPTION, _target_=TEXT.or_null),
     "CustomData": dict(DATA, path=TEXT.or_null, val=ANY, test=ANY, task=TASK)
-    | {"num_classes": between(2, 10**6).or_null, "stream_holdout": COUNT, "workers": WORKERS},
+    | {"num_classes": between(2, 10**6).or_null, "stream_holdout": COUNT, "workers": WORKERS}
+    | {"allow_nan": FLAG},
 }
 
 SCHEMAS: dict[str, Schema] = CUSTOM | {
@@ -80,7 +81,8 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
     "Images": IMAGES,
     "Download": dict(IMAGES, path=TEXT.or_null, cache=TEXT),
     "ImageFolder": dict(IMAGES, path=TEXT, image_size=between(1, 4096), memory_gb=SIZE)
-    | {"cache": TEXT.or_null, "workers": WORKERS},
+    | {"cache": TEXT.or_null, "workers": WORKERS, "layout": one_of("auto classes splits")}
+    | {"fit": one_of("squash pad crop"), "levels": ANY},
     "Text": dict(DATA, path=TEXT, context=WIDTH, encoding=TEXT),
     "Svmlight": dict(DATA, **FILES, val_path=TEXT.or_null),
     "Linear": dict(OPTION, bias=FLAG),
@@ -97,6 +99,8 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
         | {"grad_evals": COUNT.or_null, "seconds": POSITIVE.or_null},
         "checkpoint": {"every_steps": COUNT},
         "evaluation": {"times": COUNT},
+        "freeze": Setting(list[str]),
+        "keep_modes": FLAG,
         "seed": SEED,
         "resume": TEXT.or_null,
         "progress_bar": FLAG,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from noisebatch.data.batch import Batch
 from noisebatch.data.order import Ids, Order
+from noisebatch.data.spec import DataSpec
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.ranks import ALONE, Ranks
 
@@ -39,6 +40,11 @@ class MemorySplit:
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:
         for rows in list(Partition(self.size, size))[ranks.index :: ranks.count]:
             yield self.fetch(np.arange(rows.start, rows.stop))
+
+    def count_classes(self, spec: DataSpec) -> list[int] | None:
+        if spec.classes is None:
+            return None
+        return self.targets[self.members].flatten().bincount(minlength=spec.outputs).tolist()
 
     def fingerprint(self) -> str:
         return self._checksum(self.inputs)

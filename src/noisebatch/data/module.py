@@ -82,8 +82,7 @@ class ResizableData(LightningDataModule):
         self.smallest_batch = ranks.count * (2 if coupled else 1)
         self._wanted, self._position = 1, 0
         self._reader: Any = None
-        parts = {"train": splits.train, "val": splits.val, "test": splits.test}
-        self._fingerprints = {name: part.fingerprint() for name, part in parts.items() if part}
+        self.fingerprints = {name: part.fingerprint() for name, part in splits.by_name.items()}
 
     def resize(self, size: int) -> None:
         """Set the size of the very next batch."""
@@ -119,6 +118,8 @@ class ResizableData(LightningDataModule):
 
     def _take(self, reader: Reader, size: int, *key: int) -> Batch:
         batch, rows = reader.take(size, 1 if self.coupled else self.micro_batch)
+        if self.splits.check is not None:
+            self.splits.check(batch)
         if self.augmentation is None:
             return batch
         return batch._replace(inputs=self.augmentation(batch.inputs, (self.seed, *key), size, rows))
@@ -141,11 +142,11 @@ class ResizableData(LightningDataModule):
         self._reader = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._position, "fingerprints": self._fingerprints}
+        return {"position": self._position, "fingerprints": self.fingerprints}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for name, before in state_dict["fingerprints"].items():
-            if (now := self._fingerprints.get(name, "missing")) != before:
+            if (now := self.fingerprints.get(name, "missing")) != before:
                 raise InputError(
                     f"data: the {name} data has changed since the checkpoint ({before}, now "
                     f"{now}); put it back, or start a new run"

@@ -6,6 +6,8 @@ from typing import Literal
 
 from noisebatch.errors import InputError
 
+IGNORED = -100  # torch's default `ignore_index`: a target that is no class
+
 
 @dataclass(frozen=True)
 class DataSpec:
@@ -18,6 +20,9 @@ class DataSpec:
             values. `tensor` inputs reach the model as they are.
         input_shape: None if an input is not a single tensor.
         classes: their names, or None for regression.
+        fit, levels: how an image file becomes pixels; see `Decoder`.
+        signed: the two classes' targets are −1 and +1, and not indices.
+        first_index: the index, in an svmlight file, of the first feature.
     """
 
     kind: Literal["image", "text", "sparse", "tensor"]
@@ -26,6 +31,10 @@ class DataSpec:
     classes: list[str] | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
+    fit: str = "squash"
+    levels: list[float] | str | None = None
+    signed: bool = False
+    first_index: int | None = None
 
     def image_shape(self, model: str) -> tuple[int, int, int]:
         if self.input_shape is None or len(self.input_shape) != 3:

@@ -41,10 +41,28 @@ S = TypeVar("S", bound=Split)
 
 @dataclass(frozen=True)
 class Splits:
+    """A data set, and what was found in reading it.
+
+    Attributes:
+        reason: why the task is classification, or regression.
+        counts: each class's training examples.
+        notes: anything else that the run should say.
+        check: refuses a faulty training batch, where the examples were too many to check at first.
+    """
+
     spec: DataSpec
     train: Split
     val: Split | None
     test: Split | None
+    reason: str = ""
+    counts: list[int] | None = None
+    notes: tuple[str, ...] = ()
+    check: Callable[[Batch], None] | None = None
+
+    @property
+    def by_name(self) -> dict[str, Split]:
+        parts = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: part for name, part in parts.items() if part is not None}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Format 1 named modules in its settings, keyed a checkpoint's parts by their clas
 several estimates of the noise scale. Format 2 stores only names that no move of code can change.
 """
 
+from pathlib import Path
 from typing import Any
 
 from noisebatch.errors import InputError
@@ -15,6 +16,7 @@ Stored = dict[str, Any]
 _OPTIONS = {"stronglyconvex": "strongly_convex", "sparse": "svmlight"}
 _CALLBACKS = {"BatchResizer": "noise", "Recorder": "recorder", "Checkpointer": "checkpointer"}
 _FILTER = ("inverse", "state_variance", "residual_variance", "mean_innovation", "recent_variance")
+_DECODING = {"fit": "crop", "levels": "top_byte"}
 _AVERAGES = ("mean_variance", "mean_signal")
 
 
@@ -44,7 +46,44 @@ def current_settings(stored: Stored, source: object) -> Stored:
             controller.pop(key, None)
         if controller.get("name") == "auto" or (fixed and controller.get("smoothing") == 0.8):
             controller["smoothing"] = None  # it was the Kalman filter that they acted on
+    if "controller" in settings:
+        _add_training_settings(settings)
+    if "task" in (data := settings.get("data", {})) and data.get("name") != "custom":
+        data["check_indices"] = True
     return settings
+
+
+def _add_training_settings(settings: Stored) -> None:
+    settings.update(freeze=[], keep_modes=False)
+    data = settings.get("data", {})
+    if data.get("name") == "image_folder":
+        data.update(_DECODING, layout="auto")
+    if data.get("name") == "custom":
+        data["allow_nan"] = False
+
+
+def settings_as_trained(settings: Stored, spec: Stored) -> Stored:
+    """For a resume: what format 1 took for granted, where today's defaults would refuse or differ.
+
+    `spec` is `data.json` as it is stored.
+    """
+    if format_of(spec, "data.json") > 1:
+        return settings
+    data = dict(settings["data"])
+    if data["name"] == "image_folder":
+        at_the_top = all(Path(data["path"], name).is_dir() for name in spec["classes"])
+        data["layout"] = "classes" if at_the_top else "splits"
+    if data["name"] == "svmlight":
+        data.update(task="classification" if spec["classes"] else "regression", check_indices=False)
+    if data["name"] == "custom":
+        data["allow_nan"] = True
+    return settings | {"data": data, "keep_modes": True}
+
+
+def current_spec(stored: Stored, source: object) -> Stored:
+    """From `data.json`."""
+    spec = {key: value for key, value in stored.items() if key != "format"}
+    return spec if format_of(stored, source) > 1 else spec | _DECODING
 
 
 def current_checkpoint(stored: Stored, source: object) -> Stored:

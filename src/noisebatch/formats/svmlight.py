@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import logging
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +15,10 @@ from scipy.sparse import csr_array
 from sklearn.datasets import load_svmlight_file
 
 from noisebatch.errors import InputError
-
-log = logging.getLogger("noisebatch")
+from noisebatch.formats.labels import class_names, judge_labels
 
 MAX_INDEX = 100_000_000
-FEW_CLASSES = 10
+SURELY_SEEN = 20  # a feature that should occur this often is not absent by chance
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
@@ -32,12 +30,22 @@ class SparseData:
         rows: each file's examples, in float64.
         targets: each file's indices into `classes` or, where that is None, its real targets.
         first_index: the index in the files of column 0.
+        reason: why the targets are classes, or are not.
     """
 
     rows: list[csr_array]
     targets: list[NDArray[Any]]
     classes: list[str] | None
     first_index: int
+    reason: str
+
+    @property
+    def checksum(self) -> str:
+        checksum = zlib.crc32(ascii(self.classes).encode())
+        for rows, targets in zip(self.rows, self.targets, strict=True):
+            for part in (rows.data, rows.indices, rows.indptr, targets):
+                checksum = zlib.crc32(part.data, checksum)
+        return f"{checksum:08x}"
 
     @property
     def labels(self) -> NDArray[Any]:
@@ -46,37 +54,44 @@ class SparseData:
         return np.array(names, float if all(map(_is_number, names)) else str)
 
 
-def read_svmlight(paths: Sequence[str | Path], task: str = "auto") -> SparseData:
-    """Read the training file, and then any held-out ones.
-
-    With `task="auto"`, labels are classes if they are words, if there are just two, or if they are
-    whole numbers that either all repeat or number at most ten. Other labels are real targets.
-    """
+def read_svmlight(
+    paths: Sequence[str | Path], task: str = "auto", check_indices: bool = True
+) -> SparseData:
+    """Read the training file, and then any held-out ones."""
     files = [_File(Path(path)) for path in paths]
-    first = 0 if any((file.rows.indices == 0).any() for file in files) else 1
+    for file in files[1:] if check_indices else ():
+        _check_indices(files[0], file)
+    first = 0 if any(file.rows_with_index_0 for file in files) else 1
     width = max(first + 1, *(file.rows.shape[1] for file in files)) - first
-    rows = [
-        csr_array((own.data, own.indices - first, own.indptr), (own.shape[0], width))
-        for own in (file.rows for file in files)
-    ]
+    rows = [file.features(first, width) for file in files]
     # One word among numbers is more likely a header or a typing error than a class.
     words = task != "regression" and not any(map(_is_number, set(files[0].labels)))
     labels = [np.array(file.labels) if words else file.numbers() for file in files]
-    values, counts = np.unique(labels[0], return_counts=True)
-    if task == "auto" and not words and len(values) != 2:
-        whole = bool((values % 1 == 0).all())
-        repeated = len(values) <= FEW_CLASSES or counts.min() > 1
-        task = "classification" if whole and repeated else "regression"
-        if whole and (len(values) > FEW_CLASSES or counts.min() == 1):
-            log.warning("%s: taking the labels for %s; data.task overrides this", paths[0], task)
-    if task == "regression":
-        return SparseData(rows, labels, None, first)
-    if len(values) < 2:
+    are_classes, reason = judge_labels(labels[0], task, files[0].place)
+    if not are_classes:
+        return SparseData(rows, labels, None, first, reason)
+    if len(values := np.unique(labels[0])) < 2:
         raise InputError(f"{paths[0]}: every example has the label {files[0].labels[0]}")
     for file, own in zip(files, labels, strict=True):
         file.refuse_rows(~np.isin(own, values), "no training example has this label")
-    classes = [str(value) if words else str(value).removesuffix(".0") for value in values]
-    return SparseData(rows, [np.searchsorted(values, own) for own in labels], classes, first)
+    targets = [np.searchsorted(values, own) for own in labels]
+    return SparseData(rows, targets, class_names(values), first, reason)
+
+
+def _check_indices(training: "_File", held_out: "_File") -> None:
+    """Refuse a pair of files of which one counts its features from 0, and the other from 1."""
+    expected = training.rows_with_index_0 * len(held_out.labels) / len(training.labels)
+    shifted = held_out.rows.shape[1] == training.rows.shape[1] + 1
+    if held_out.rows_with_index_0 and not expected:
+        has, lacks = held_out, training
+    elif expected and not held_out.rows_with_index_0 and (shifted or expected >= SURELY_SEEN):
+        has, lacks = training, held_out
+    else:
+        return
+    raise InputError(
+        f"{has.path} has a feature index 0 and {lacks.path} has none, so one seems to count from 0 "
+        "and the other from 1; if they count alike, set data.check_indices=false"
+    )
 
 
 def _is_number(label: str) -> bool:
@@ -111,6 +126,17 @@ class _File:
             self.rows.indices > MAX_INDEX, f"a feature index is over the limit of {MAX_INDEX:,}"
         )
 
+    @property
+    def rows_with_index_0(self) -> int:
+        return int((self.rows.indices == 0).sum())
+
+    def features(self, first_index: int, width: int) -> csr_array:
+        parts = (self.rows.data, self.rows.indices - first_index, self.rows.indptr)
+        return csr_array(parts, (len(self.labels), width))
+
+    def place(self, row: int) -> str:
+        return f"{self.path}, line {self._line_numbers[row]}"
+
     def read(self) -> bytes:
         """The parser knows an open file by this method, though it only iterates."""
         return b"\n".join(self)
@@ -141,4 +167,4 @@ class _File:
             raise self._fault(int(row), problem)
 
     def _fault(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self._line_numbers[row]}: {problem}")
+        return InputError(f"{self.place(row)}: {problem}")

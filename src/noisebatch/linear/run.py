@@ -11,6 +11,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from noisebatch.formats.files import atomic_write, write_json
+from noisebatch.formats.labels import describe_task
 from noisebatch.formats.migrations import FORMAT
 from noisebatch.formats.svmlight import SparseData, read_svmlight
 from noisebatch.linear.elastic_net import ElasticNet
@@ -28,13 +29,14 @@ COEFFICIENTS = "coefficients.npz"
 
 def fit_file(settings: dict[str, Any], folder: RunFolder, overrides: list[str]) -> float:
     paths = [path for key in ("path", "test_path") if (path := settings["data"][key])]
-    data = read_svmlight(paths, settings["data"]["task"])
+    data = read_svmlight(paths, settings["data"]["task"], settings["data"]["check_indices"])
     examples, classes = len(data.targets[0]), len(data.classes or ())
     check_size(data.rows[0].shape, classes if classes > 2 else 1)
     l2, l1 = settings["penalty"]["l2"], settings["penalty"]["l1"]
     settings["penalty"] = {"l2": 1 / examples if l2 is l1 is None else l2 or 0.0, "l1": l1 or 0.0}
     model = _estimator(settings, data)
     folder.write_config(settings, overrides)
+    print("\n".join(_opening_lines(data)), flush=True)
     with (
         closing(Journal(folder, COLUMNS, settings)) as journal,
         closing(_Progress(settings, data)) as progress,
@@ -92,6 +94,7 @@ def _summary(model: Any, data: SparseData, shortfall: str | None) -> dict[str, A
         "converged": shortfall is None,
         "reason": shortfall,
         "metric": metric,
+        "data_checksum": data.checksum,
         "steps": last.pop("step"),
         "train_seconds": last.pop("seconds"),
         **last,
@@ -101,6 +104,14 @@ def _summary(model: Any, data: SparseData, shortfall: str | None) -> dict[str, A
         },
         "versions": {name: version(name) for name in PACKAGES},
     }
+
+
+def _opening_lines(data: SparseData) -> list[str]:
+    counts = np.bincount(data.targets[0]).tolist() if data.classes else None
+    sizes = zip(data.targets, ("training", "test"), strict=False)
+    lines = describe_task(data.reason, data.classes, counts)
+    lines["Examples"] = ", ".join(f"{len(targets):,} {name}" for targets, name in sizes)
+    return [f"{heading + ':':<14}{text}" for heading, text in lines.items()]
 
 
 def _closing_lines(summary: dict[str, Any], model: Any, folder: RunFolder) -> list[str]:

@@ -10,8 +10,13 @@ import yaml
 from filelock import FileLock, Timeout
 
 from noisebatch.errors import InputError
-from noisebatch.formats.files import atomic_write
-from noisebatch.formats.migrations import FORMAT, current_settings
+from noisebatch.formats.files import atomic_write, read_json
+from noisebatch.formats.migrations import (
+    FORMAT,
+    current_settings,
+    current_spec,
+    settings_as_trained,
+)
 
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
@@ -82,6 +87,13 @@ class RunFolder:
                 "resumed or loaded: its model is coefficients.npz"
             )
         return config
+
+    def read_config_to_resume(self) -> dict[str, Any]:
+        return settings_as_trained(self.read_training_config(), read_json(self.data_spec))
+
+    def read_spec(self) -> dict[str, Any]:
+        """The fields of the run's `DataSpec`."""
+        return current_spec(read_json(self.data_spec), self.data_spec)
 
     def write_config(self, config: dict[str, Any], overrides: list[str]) -> None:
         stored = {"format": FORMAT} | config

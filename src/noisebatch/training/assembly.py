@@ -26,6 +26,7 @@ from noisebatch.tensors.device import total_memory
 from noisebatch.tensors.ranks import ALONE, Ranks
 from noisebatch.training.budget import Budget, Spent
 from noisebatch.training.learner import Learner
+from noisebatch.training.modes import set_modes
 from noisebatch.training.rates.convex import convex_problem
 from noisebatch.training.rates.rate import Rate
 from noisebatch.training.resizer import BatchResizer
@@ -42,18 +43,19 @@ def build_splits(settings: Settings) -> Splits:
     node = settings["data"]
     holdout = Holdout(**_pick(node, Holdout))
     if node["name"] == "custom":
-        return _custom_splits(node, holdout)
+        return _custom_splits(node, holdout, own_loss=settings["loss"]["_target_"] is not None)
     others = _pick(node, Holdout) | _pick(node, Augmentation)
     return cast(Splits, build(settings, "data", holdout, skip=others))
 
 
-def _custom_splits(node: Settings, holdout: Holdout) -> Splits:
+def _custom_splits(node: Settings, holdout: Holdout, own_loss: bool) -> Splits:
     ours = CUSTOM["CustomData"].keys() - {"_target_"}
     train = build_custom(node, "data", skip=ours if node["path"] is None else ours - {"path"})
     val, test = (node[key] and build_custom(node[key], f"data.{key}") for key in ("val", "test"))
-    options = {key: node[key] for key in ("task", "num_classes", "stream_holdout", "workers")}
+    keys = ("task", "num_classes", "stream_holdout", "workers", "allow_nan")
+    options = {key: node[key] for key in keys}
     with as_input_error(f"data._target_={node['_target_']}"):
-        return custom.load(holdout, train, val, test, **options)
+        return custom.load(holdout, train, val, test, own_loss=own_loss, **options)
 
 
 def build_model(settings: Settings, spec: DataSpec) -> nn.Module:
@@ -129,6 +131,7 @@ def _model_to_train(settings: Settings, splits: Splits) -> nn.Module:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with as_input_error("the model does not fit the data"):
             model(first_examples(splits, 2, next(model.parameters())).inputs)
+    set_modes(model, settings["freeze"], settings["keep_modes"])
     if settings["device"]["precision"] in ("64", "64-true"):
         model.double()  # before Lightning does, so that the optimizer knows the weights' size
     return model

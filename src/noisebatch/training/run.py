@@ -20,7 +20,7 @@ from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkp
 from noisebatch.training.callbacks.progress_bar import ProgressBar
 from noisebatch.training.callbacks.recorder import Recorder
 from noisebatch.training.host import accelerator, prepare_host
-from noisebatch.training.summary import closing_lines, summarize
+from noisebatch.training.summary import closing_lines, opening_lines, summarize
 
 RANK_STRIDE = 2654435761
 _FULL_PRECISION_NAMES: dict[str, Any] = {"16": "16-mixed", "bf16": "bf16-mixed"}
@@ -96,6 +96,8 @@ class Run(Callback):
 
     def on_train_start(self, *_: object) -> None:
         """Make the folder a run, now that the rehearsal has passed."""
+        if self.ranks.leads:
+            print("\n".join(opening_lines(self.learner.data.splits)), flush=True)
         if self.overrides is not None and self.ranks.leads:
             spec = asdict(self.learner.data.splits.spec)
             write_json(self.folder.data_spec, {"format": FORMAT, **spec})

@@ -1,4 +1,4 @@
-"""`summary.json`, and the lines that close a run."""
+"""`summary.json`, and the lines that open and close a run."""
 
 import math
 import platform
@@ -11,6 +11,9 @@ import psutil
 import torch
 
 from noisebatch.control.base import BoundedController, ProportionalController
+from noisebatch.data.splits import Splits
+from noisebatch.data.survey import SPLIT_WORDS
+from noisebatch.formats.labels import describe_task
 from noisebatch.formats.migrations import FORMAT
 from noisebatch.training.callbacks.recorder import Recorder
 
@@ -65,6 +68,17 @@ def _peak_memory() -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def opening_lines(splits: Splits) -> list[str]:
+    """What the run has read."""
+    lines = describe_task(splits.reason, splits.spec.classes, splits.counts)
+    lines["Examples"] = ", ".join(
+        f"{'a stream for' if split.size is None else f'{split.size:,}'} {SPLIT_WORDS[name]}"
+        for name, split in splits.by_name.items()
+    )
+    notes = [("Note", note) for note in splits.notes]
+    return [f"{heading + ':':<13}{text}" for heading, text in (*lines.items(), *notes)]
 
 
 def closing_lines(recorder: Recorder) -> list[str]:

@@ -12,12 +12,10 @@ from torch.nn import functional
 from torchmetrics import MeanSquaredError, Metric
 
 from noisebatch.config.build import Settings, as_input_error, build_custom, factory
-from noisebatch.data.spec import DataSpec
+from noisebatch.data.spec import IGNORED, DataSpec
 from noisebatch.errors import InputError
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.ranks import ALONE, Ranks
-
-IGNORED = -100  # torch's default `ignore_index`
 
 
 class Accuracy:
@@ -53,6 +51,17 @@ class Accuracy:
 def is_softmax_loss(criterion: Any) -> bool:
     function = getattr(criterion, "func", None)
     return type(criterion) is nn.CrossEntropyLoss or function is functional.cross_entropy
+
+
+def _takes_indices(criterion: Any) -> bool:
+    """Whether the loss is a cross-entropy. Another, such as a margin loss, keeps −1 and +1."""
+    kinds = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+    function = getattr(getattr(criterion, "func", None), "__name__", "")
+    return isinstance(criterion, kinds) or "cross_entropy" in function or function == "nll_loss"
+
+
+def _as_indices(signs: Tensor) -> Tensor:
+    return signs.masked_fill(signs == -1, 0)
 
 
 def decision_threshold(settings: Settings) -> float:
@@ -111,6 +120,8 @@ class Task:
     metric_name: str
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        if self.spec.signed and _takes_indices(self.criterion):
+            targets = _as_indices(targets)
         outputs, targets = align(outputs, targets, self.spec.kind == "text")
         if isinstance(outputs, Tensor) and outputs.shape == targets.shape:
             if is_softmax_loss(self.criterion) and targets[0].numel() == 1:
@@ -120,6 +131,7 @@ class Task:
         return self.criterion(outputs, targets)
 
     def observe(self, outputs: Any, targets: Tensor) -> None:
+        targets = _as_indices(targets) if self.spec.signed else targets
         outputs, targets = align(outputs, targets, self.spec.kind == "text")
         self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
 

@@ -9,12 +9,11 @@ import torch
 from scipy.sparse import csr_array, issparse
 from torch import Tensor, nn
 
-from noisebatch.data.images.decoding import ImageSource, decode
+from noisebatch.data.images.decoding import Decoder, ImageSource
 from noisebatch.data.preparation import prepare_inputs
 from noisebatch.data.sources.sparse import as_inputs
 from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.formats.files import read_json
 from noisebatch.runs.folder import RunFolder
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.random_streams import random_streams_restored
@@ -86,7 +85,8 @@ class TrainedModel(nn.Module):
         shape = self.spec.image_shape("this")
         listed = images if isinstance(images, list | tuple) else ()
         if listed and all(isinstance(image, ImageSource) for image in listed):
-            return torch.from_numpy(np.stack([decode(i, shape[1], shape[0]) for i in listed]))
+            decode = Decoder(shape[1], shape[0], self.spec.fit, self.spec.levels)
+            return torch.from_numpy(np.stack([decode(image) for image in listed]))
         if not isinstance(images, Tensor) or images.shape[1:] != shape:
             raise InputError(
                 f"expected a list of files or PIL images, or a tensor shaped (N, *{shape})"
@@ -107,8 +107,7 @@ def load_model(run_dir: str | Path) -> TrainedModel:
     settings = folder.read_training_config()
     if not folder.weights.exists():
         raise InputError(f"{folder.path} has no model.pt, since the run has not finished")
-    stored = read_json(folder.data_spec)
-    spec = DataSpec(**{key: value for key, value in stored.items() if key != "format"})
+    spec = DataSpec(**folder.read_spec())
     with random_streams_restored():
         network = build_model(settings, spec)
     weights = load_tensors(folder.weights)

@@ -47,7 +47,8 @@ def image_splits(
     given = (split(source) if source else None for source in (val, test))
     training, *held = hold.divide(train[1], partial(split, train), *given)
     spec = image_spec(train[0].__getitem__, training.members.numpy(), classes)
-    return Splits(spec, training, *held)
+    reason, counts = "the images are labelled", training.count_classes(spec)
+    return Splits(spec, training, held[0], held[1], reason, counts)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The user's own Dataset or IterableDataset of (input, target) pairs."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
+from noisebatch.data.batch import Batch
 from noisebatch.data.memory import MemorySplit
 from noisebatch.data.order import Ids
-from noisebatch.data.spec import DataSpec
+from noisebatch.data.spec import IGNORED, DataSpec
 from noisebatch.data.splits import Holdout, Split, Splits
-from noisebatch.data.streamed import PARCEL, IterableSplit, StreamedSplit
+from noisebatch.data.streamed import IterableSplit, StreamedSplit
+from noisebatch.data.survey import SPLIT_WORDS, Survey, refuse_non_finite, survey
 from noisebatch.errors import InputError
 from noisebatch.tensors.nested import tensors_in
 
@@ -29,7 +32,10 @@ def load(
     num_classes: int | None = None,
     stream_holdout: int = 512,
     workers: int = 0,
+    allow_nan: bool = False,
+    own_loss: bool = False,
 ) -> Splits:
+    """With `own_loss`, a negative label is left for that loss to interpret."""
     val, test = (None if dataset is None else _whole(dataset, workers) for dataset in (val, test))
     if isinstance(train, IterableDataset):
         wanted = ((val, holdout.val_fraction), (test, holdout.test_fraction))
@@ -39,7 +45,18 @@ def load(
     else:
         part = partial(_part, train, workers=workers)
         splits = holdout.divide(np.zeros(_length(train), np.int64), part, val, test)
-    return Splits(_spec(train, [split for split in splits if split], task, num_classes), *splits)
+    sample = next(splits[0].batches(2))
+    spec, reason = _first_spec(sample, task)
+    found = Splits(spec, *splits, reason)
+    names = _given_names(train, sample.targets, num_classes) if spec.classes is not None else None
+    classify, labels_unknown = spec.classes is not None, spec.classes is not None and not names
+    surveys = {
+        name: survey(name, split, classify, labels_unknown or name != "train", allow_nan)
+        for name, split in found.by_name.items()
+    }
+    if not (surveys["train"].whole or allow_nan):
+        found = replace(found, check=partial(refuse_non_finite, "train", found.train))
+    return _with_classes(found, surveys, names, own_loss) if classify else found
 
 
 def _length(dataset: Any) -> int:
@@ -91,30 +108,47 @@ def _hold_out_of_stream(
     return stream, val, test
 
 
-def _spec(dataset: Any, splits: list[Split], task: str, num_classes: int | None) -> DataSpec:
-    sample = next(splits[0].batches(2))
+def _first_spec(sample: Batch, task: str) -> tuple[DataSpec, str]:
+    """The spec with its classes still empty, and the reason for its task."""
     if not isinstance(sample.targets, Tensor):
         raise InputError("data._target_: a target must be a number or a tensor")
     shape = list(sample.inputs.shape[1:]) if isinstance(sample.inputs, Tensor) else None
-    if task == "regression" or (task == "auto" and sample.targets.is_floating_point()):
-        return DataSpec("tensor", shape, sample.targets[0].numel())
-    if sample.targets.is_floating_point() and sample.targets.ndim == 2:  # one-hot or soft
-        num_classes = num_classes or max(sample.targets.shape[1], 2)
+    real, reason = task == "regression", "data.task says so"
+    if task == "auto":
+        real = sample.targets.is_floating_point()
+        reason = f"the targets are {'floating-point' if real else 'whole'} numbers"
+    return DataSpec("tensor", shape, sample.targets[0].numel(), None if real else []), reason
+
+
+def _given_names(dataset: Any, targets: Tensor, num_classes: int | None) -> list[str] | None:
+    if targets.is_floating_point() and targets.ndim == 2:  # one-hot or soft
+        num_classes = num_classes or max(targets.shape[1], 2)
     names = getattr(dataset, "classes", None)
     if names is None or num_classes not in (None, len(names)):
-        names = range(num_classes or _count_classes(splits))
-    return DataSpec("tensor", shape, len(names), [str(name) for name in names])
+        names = range(num_classes or 0)
+    return [str(name) for name in names] or None
 
 
-def _count_classes(splits: list[Split]) -> int:
-    largest = 1
-    for split in splits:
-        for number, batch in enumerate(split.batches(4 * PARCEL)):
-            largest = max(largest, int(batch.targets.max()))
-            if split.size is None and number == 16:  # a stream may be endless
-                break
-    if largest >= MAX_CLASSES:
+def _with_classes(
+    splits: Splits, surveys: dict[str, Survey], names: list[str] | None, own_loss: bool
+) -> Splits:
+    seen = {label for found in surveys.values() for label in found.labels} - {IGNORED}
+    if (largest := max(seen | {1})) >= MAX_CLASSES:
         raise InputError(
             f"data._target_: a target of {largest} cannot be a class; set data.task=regression"
         )
-    return largest + 1
+    signed = seen == {-1, 1} and (names is None or len(names) == 2)
+    labels = [-1, 1] if signed else list(range(len(names) if names else largest + 1))
+    for name, found in surveys.items():
+        if not own_loss and (unknown := found.labels.keys() - {*labels, IGNORED}):
+            raise InputError(
+                f"data: the {SPLIT_WORDS[name]} data has the label {min(unknown)}, but the "
+                f"{len(labels):,} classes count from 0; renumber them, or set data.task=regression"
+            )
+    training, classes = surveys["train"], names or [str(label) for label in labels]
+    return replace(
+        splits,
+        spec=replace(splits.spec, outputs=len(classes), classes=classes, signed=signed),
+        counts=[training.labels[label] for label in labels],
+        notes=() if training.whole else (f"the counts are of {training.examples:,} examples",),
+    )

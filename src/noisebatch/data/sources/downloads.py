@@ -4,6 +4,8 @@ import pickle
 import socket
 import tarfile
 import tempfile
+import zlib
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,10 @@ from noisebatch.data.splits import Holdout, Splits
 from noisebatch.errors import InputError
 
 DOWNLOAD_TIMEOUT = 30
-_FAILURES = (OSError, RuntimeError, EOFError, AssertionError, pickle.PickleError, tarfile.TarError)
+_FAILURES = (
+    *(OSError, RuntimeError, EOFError, AssertionError, ValueError, TypeError, KeyError),
+    *(pickle.PickleError, tarfile.TarError, zlib.error, HTTPException),
+)
 
 
 def cifar10(holdout: Holdout, path: str | None, cache: str) -> Splits:
@@ -48,6 +53,8 @@ def _load(
             else:
                 (root / folder).symlink_to(source.resolve())
             return _read(kind, holdout, root, download=False)
+    except InputError:
+        raise
     except _FAILURES as error:
         raise InputError(
             f"data.path: {path} holds no intact {kind.__name__}; expected {folder}/ or "
@@ -60,6 +67,8 @@ def _download(kind: Any, holdout: Holdout, cache: Path) -> Splits:
     socket.setdefaulttimeout(DOWNLOAD_TIMEOUT)  # torchvision sets none, and would wait for ever
     try:
         return _read(kind, holdout, cache, download=True)
+    except InputError:
+        raise
     except _FAILURES as error:
         raise InputError(
             f"could not download {kind.__name__} to {cache} ({error}); "

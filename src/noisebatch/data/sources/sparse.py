@@ -41,10 +41,15 @@ class SparseSplit(MemorySplit):
 
 
 def load(
-    holdout: Holdout, path: str, val_path: str | None, test_path: str | None, task: str
+    holdout: Holdout,
+    path: str,
+    val_path: str | None,
+    test_path: str | None,
+    task: str,
+    check_indices: bool = True,
 ) -> Splits:
     paths = (path, val_path, test_path)
-    data = read_svmlight([each for each in paths if each is not None], task)
+    data = read_svmlight([each for each in paths if each is not None], task, check_indices)
 
     def split(file: int, members: Ids | None = None) -> SparseSplit:
         return SparseSplit(data.rows[file], torch.from_numpy(data.targets[file]), members)
@@ -52,7 +57,7 @@ def load(
     labels = data.targets[0] if data.classes else np.zeros(len(data.targets[0]), np.int64)
     val, test = (None if own is None else split(i) for own, i in ((val_path, 1), (test_path, -1)))
     width, outputs = data.rows[0].shape[1], len(data.classes) if data.classes else 1
-    spec = DataSpec(
-        "tensor" if width <= WIDEST_DENSE_BATCH else "sparse", [width], outputs, data.classes
-    )
-    return Splits(spec, *holdout.divide(labels, partial(split, 0), val, test))
+    kind: Any = "tensor" if width <= WIDEST_DENSE_BATCH else "sparse"
+    spec = DataSpec(kind, [width], outputs, data.classes, first_index=data.first_index)
+    train, val, test = holdout.divide(labels, partial(split, 0), val, test)
+    return Splits(spec, train, val, test, data.reason, train.count_classes(spec))

@@ -29,7 +29,9 @@ def load(holdout: Holdout, path: str, context: int, encoding: str) -> Splits:
     windows = torch.from_numpy(id_of[codes[: count * (context + 1)]].reshape(count, -1))
     part = partial(MemorySplit, windows[:, :-1], windows[:, 1:])
     spec = DataSpec("text", [context], len(alphabet), [chr(code) for code in alphabet])
-    return Splits(spec, *holdout.divide(np.zeros(count, np.int64), part))
+    train, val, test = holdout.divide(np.zeros(count, np.int64), part)
+    reason = "each next character is predicted"
+    return Splits(spec, train, val, test, reason, train.count_classes(spec))
 
 
 def _read(path: Path, encoding: str) -> str:
