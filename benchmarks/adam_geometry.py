@@ -14,8 +14,9 @@ import torch
 from noisebatch.data.module import ResizableData
 from noisebatch.data.preparation import prepare
 from noisebatch.runs.folder import RunFolder
-from noisebatch.training.assembly import build_model, build_splits
+from noisebatch.training.model.building import build_model
 from noisebatch.training.objective import Objective
+from noisebatch.training.reading import build_splits
 from noisebatch.training.task import build_task
 
 PROBES, PROBE_BATCH, MICRO_BATCH = 40, 1024, 64

@@ -24,7 +24,8 @@ penalty:
   l2: 0
   l1: 0
 
-# The run ends at the first limit that it reaches. With none named, that is 300 steps.
+# The run ends at the first limit that it reaches. With none named, that is 300 steps, or
+# 2,000 for a table.
 budget:
   steps: null
   samples: null
@@ -36,7 +37,17 @@ checkpoint:
   every_steps: 100
 
 evaluation:
-  times: 10
+  times: ${if_in:${data.name},table,40,10}
+  # The most that a validation before the last reads. auto: as many as were trained on before the
+  # first, and at least 512. all: every one.
+  examples: auto
+
+# The best weights are those with the best validation `loss`, or `metric`.
+best_by: loss
+# End the run after this many validations without a new best.
+patience: null
+# What model.pt and the final figures use. auto: best with patience, a table or timm; else last.
+final_weights: auto
 
 # Parts of the model, by name or pattern, that keep their weights and stay in evaluation mode.
 freeze: []
@@ -45,6 +56,8 @@ keep_modes: false
 
 seed: 0
 resume: null
+# Start from this run's weights, with its settings as the defaults.
+init_from: null
 # Jobs that run side by side would draw over each other's bars.
 progress_bar: ${if_in:${hydra:runtime.choices.hydra/launcher},basic,true,false}
 
@@ -55,6 +68,9 @@ hydra:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+  callbacks:
+    keep_earlier_sweep:
+      _target_: noisebatch.config.sweeps.KeepEarlierSweep
   help:
     app_name: noisebatch.train
     template: |

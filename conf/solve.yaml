@@ -33,6 +33,9 @@ hydra:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_solve
   sweep:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_solve_sweep
+  callbacks:
+    keep_earlier_sweep:
+      _target_: noisebatch.config.sweeps.KeepEarlierSweep
   help:
     app_name: noisebatch.solve
     template: |

@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import io
 import itertools
 import os
@@ -17,6 +18,7 @@ import torch
 from hypothesis import settings
 from support.runs import Outcome
 
+from noisebatch import predict as predictor
 from noisebatch import train as entry_point
 from noisebatch.config.command_line import run_command
 
@@ -66,5 +68,19 @@ def train(tmp_path, monkeypatch):
                 status = stop.code
         assert bool(status) == fails, stderr.getvalue()
         return Outcome(folder, status, stdout.getvalue(), stderr.getvalue())
+
+    return run
+
+
+@pytest.fixture
+def predict(capfd):
+    """Runs `noisebatch.predict` in this process. Gives its rows or, if it `fails`, its message."""
+
+    def run(*words, fails=False):
+        capfd.readouterr()
+        status, (out, error) = predictor.main(list(map(str, words))), capfd.readouterr()
+        assert status == 2 * fails, error
+        assert error.count("\n") == 1 or not fails
+        return error if fails else list(csv.DictReader(io.StringIO(out, newline="")))
 
     return run

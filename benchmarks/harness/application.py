@@ -18,7 +18,8 @@ def run(*overrides, folder=None):
     """Train as `python -m noisebatch.train OVERRIDES` would, and return `summary.json`."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(folder or scratch)
-        arguments = ["train", *overrides, "progress_bar=false", f"hydra.run.dir='{path}'"]
+        common = ["progress_bar=false", "evaluation.examples=all", f"hydra.run.dir='{path}'"]
+        arguments = ["train", *common, *overrides]
         with mock.patch.object(sys, "argv", arguments), contextlib.redirect_stdout(io.StringIO()):
             train.main()
         return read_json(RunFolder(path).summary)

@@ -12,6 +12,8 @@ data:
   task: auto
   # Refuse a held-out file that seems to number its features otherwise than the training file.
   check_indices: true
+  # Learn real targets in standard deviations. null: for a built-in network with its usual loss.
+  scale_targets: null
   val_fraction: 0
   test_fraction: 0
   split_seed: 0

@@ -2,3 +2,5 @@
 # The reference study. Its model, optimizer, bounds and 300 steps are the defaults.
 defaults:
   - override /data: cifar10
+evaluation:
+  examples: all

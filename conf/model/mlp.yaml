@@ -1,5 +1,5 @@
 defaults: [/hydra/schema/MLP@_here_, _self_]
 name: mlp
 _target_: noisebatch.models.mlp.MLP
-widths: [1024, 1024]
+widths: ${if_in:${data.name},table,[256,256],[1024,1024]}
 dropout: 0

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from noisebatch.integrations.measure import measure_noise as measure_noise
     from noisebatch.noise.reading import Reading as Reading
     from noisebatch.noise.rules.custom import register_rule as register_rule
-    from noisebatch.training.trained import load_model as load_model
+    from noisebatch.prediction.model import load_model as load_model
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
@@ -18,7 +18,7 @@ _HOMES = {
     "Reading": "noise.reading",
     "measure_noise": "integrations.measure",
     "register_rule": "noise.rules.custom",
-    "load_model": "training.trained",
+    "load_model": "prediction.model",
 }
 __all__ = list(_HOMES)
 

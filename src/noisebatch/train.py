@@ -12,6 +12,7 @@ from noisebatch.config.command_line import hydra_job, run_command
 from noisebatch.config.startup import preload
 from noisebatch.config.store import register
 from noisebatch.runs.folder import RunFolder
+from noisebatch.runs.working_dir import working_in
 from noisebatch.training.launch import node_rank, train_on_ranks
 
 register()
@@ -31,7 +32,10 @@ def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
     else:
         folder = RunFolder(Path(config.resume).expanduser().absolute())
         settings = resumed_settings(folder.read_config_to_resume(), config, overrides)
-    with folder.claimed(new) if node_rank(settings["device"]) == 0 else nullcontext():
+    with (
+        folder.claimed(new) if node_rank(settings["device"]) == 0 else nullcontext(),
+        working_in(settings["working_dir"]),
+    ):
         if settings["device"]["name"] == "ddp":
             return train_on_ranks(settings, folder, overrides if new else None)
         # Importing torch takes seconds, so it waits until the settings are known to be sound.

@@ -35,14 +35,17 @@ MAY_IMPORT = {
     "noise": {"torch", "tensors"},
     "control": {"noise"},
     "optim": TORCH | {"tensors", "theory"},
-    "formats": {"numpy", "scipy", "sklearn"},
+    "formats": {"numpy", "scipy", "sklearn", "pandas", "tqdm"},
     "integrations": CORE | {"formats", "torch", "lightning"},
     "config": HYDRA | {"control", "noise", "runs"},
     "runs": {"formats", "yaml", "filelock", "tensorboard", "tqdm"},
     "data": TORCH
     | {"tensors", "formats", "lightning", "torchvision", "sklearn", "scipy", "PIL"}
-    | {"filelock", "tqdm"},
-    "models": {"torch", "data"},
+    | {"filelock", "tqdm", "pandas"},
+    "models": {"torch", "timm", "data"},
+    "prediction": TORCH
+    | {"tensors", "formats", "runs", "config", "data", "training", "pandas", "scipy", "tqdm"},
+    "predict": {"config", "formats", "prediction"},
     "training": APPLICATION
     | TORCH
     | {"lightning", "torchmetrics", "scipy", "PIL", "psutil", "tqdm"},
@@ -96,7 +99,8 @@ def test_a_module_imports_only_what_its_part_may(module):
 
 def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = {line.partition(">")[0] for line in project["dependencies"]}
+    lines = [*project["dependencies"], *project["optional-dependencies"]["timm"]]
+    declared = {line.partition(">")[0] for line in lines}
     used = {name.partition(".")[0] for tree in TREES.values() for name in imports_in(tree)}
     distributions = packages_distributions()
     for name in used - sys.stdlib_module_names - {"noisebatch"}:
@@ -124,7 +128,7 @@ assert not [name for name in sys.modules if name.startswith(frameworks)]
 
 
 def test_these_parts_are_free_of_torch():
-    parts = ("train", "solve", "report", "reporting", "linear.run", "control")
+    parts = ("train", "solve", "predict", "report", "reporting", "linear.run", "control")
     program = "".join(f"import noisebatch.{part}; " for part in parts)
     program += "import sys; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

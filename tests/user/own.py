@@ -160,3 +160,53 @@ class Pretrained(nn.Module):
 
     def forward(self, x):
         return self.head(self.body(x))
+
+
+def prices(size=400):
+    """Real targets that are far from 0 and 1."""
+    x = torch.randn(size, 4, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(x, 300_000 + 50_000 * x[:, 0])
+
+
+def from_file(file, name="first", task="none"):
+    """Reads a relative path, and takes arguments that are named as settings are."""
+    x, y = torch.load(file)[name, task]
+    return list(zip(x, y, strict=True))
+
+
+def sentences(size=200, form="pair", copied=False):
+    """Tokens of any length. The class is that of the first one."""
+    generator, examples = torch.Generator().manual_seed(0), []
+    for index in range(size):
+        ids = torch.randint(1, 9, (1 + index % 7,), generator=generator)
+        ids[:] = ids[0] if index % 2 else ids
+        label = ids if copied else int(ids[0] > 4)
+        examples.append((ids, label) if form == "pair" else {"ids": ids, "labels": label})
+    return examples
+
+
+def pad(examples, value=0):
+    def padded(rows):
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
+
+    if not isinstance(examples[0], dict):
+        return padded([ids for ids, _ in examples]), torch.tensor([y for _, y in examples])
+    ids, labels = padded([each["ids"] for each in examples]), [each["labels"] for each in examples]
+    labels = torch.tensor(labels) if isinstance(labels[0], int) else padded(labels)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": labels}
+
+
+class FirstToken(nn.Module):
+    """Called as the models of transformers are, and answers as they do."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 2)
+
+    def forward(self, input_ids, attention_mask=None):
+        return {"logits": self.table(input_ids[:, 0])}
+
+
+def records():
+    x, y = signs().tensors
+    return [{"x": x[i], "sign": int(y[i]), "note": f"row {i}"} for i in range(len(y))]

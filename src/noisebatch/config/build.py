@@ -28,8 +28,12 @@ def built_in_target(group: str, option: str) -> str | None:
 
 
 def factory(node: Settings, key: str, skip: Collection[str] = ()) -> Any:
-    """The node's `_target_`, with its other keys bound as arguments."""
-    arguments = {name: value for name, value in node.items() if name not in ("name", *skip)}
+    """The node's `_target_`, with its other keys and those under `kwargs` bound as arguments."""
+    ours = {"kwargs", *skip} | (set() if "." in key else {"name"})  # only a group has options
+    arguments = {name: value for name, value in node.items() if name not in ours}
+    if not isinstance(kwargs := node.get("kwargs") or {}, dict):
+        raise InputError(f"{key}.kwargs holds arguments by name: write +{key}.kwargs.NAME=...")
+    arguments |= kwargs
     if "_target_" not in node:
         arguments["_target_"] = built_in_target(key, node["name"])
         if arguments["_target_"] is None:
@@ -65,3 +69,12 @@ def build_custom(node: Settings, key: str, skip: Collection[str] = ()) -> Any:
         raise InputError(f"{key} needs a _target_")
     with as_input_error(f"{key}._target_={node['_target_']}"):
         return factory(node, key, skip)()
+
+
+def build_callable(node: Settings | str, key: str) -> Any:
+    """A function that the user named, with its arguments bound, or an instance of a class."""
+    node = {"_target_": node} if isinstance(node, str) else node
+    if not isinstance(node, dict) or "_target_" not in node:
+        raise InputError(f"{key} needs a _target_")
+    bound = factory(node, key)
+    return build_custom(node, key) if isinstance(bound.func, type) else bound

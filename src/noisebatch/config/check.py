@@ -13,7 +13,7 @@ from noisebatch.config.build import Settings, built_in_target, factory
 from noisebatch.config.store import TakesArguments
 from noisebatch.errors import InputError
 
-DEFAULT_STEPS = 300
+DEFAULT_STEPS, TABLE_STEPS = 300, 2000
 FREE_ON_RESUME = ("device.chunk_size", "device.threads", "progress_bar")
 
 
@@ -33,13 +33,19 @@ def checked_settings(config: DictConfig) -> Settings:
 def training_settings(config: DictConfig) -> Settings:
     """The same for a training run, with its defaults filled in and no module of ours named."""
     settings = checked_settings(config)
-    if not any(settings["budget"].values()):
-        settings["budget"]["steps"] = DEFAULT_STEPS
     data = settings["data"]
+    if not any(settings["budget"].values()):
+        settings["budget"]["steps"] = TABLE_STEPS if data["name"] == "table" else DEFAULT_STEPS
     if data["val_fraction"] + data["test_fraction"] >= 1:
         raise InputError("data.val_fraction and data.test_fraction must add up to less than 1")
     if (levels := data.get("levels")) not in (None, "top_byte") and not _is_range(levels):
         raise InputError(f"data.levels must be [black,white], top_byte or null, not {levels}")
+    if settings["init_from"] is not None:
+        settings["init_from"] = str(Path(settings["init_from"]).expanduser().absolute())
+    if settings["final_weights"] == "auto":
+        overfits = data["name"] == "table" or settings["model"]["name"] == "timm"
+        settings["final_weights"] = "best" if overfits or settings["patience"] else "last"
+    settings["working_dir"] = str(Path.cwd())
     schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]
     if schedule in ("convex", "strongly_convex") and optimizer != "sgd":
         raise InputError(f"schedule={schedule} is a rule for optimizer=sgd, not for {optimizer}")

@@ -4,8 +4,9 @@ import os
 import re
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -13,7 +14,9 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from noisebatch.config.arguments import given_values, is_sweep, quote, quoted_where_needed
 from noisebatch.config.check import unknown_key
+from noisebatch.config.inheritance import inherit_settings
 from noisebatch.config.store import TakesArguments
 from noisebatch.errors import InputError, NoisebatchError, Stopped, naming_memory_errors
 from noisebatch.runs.folder import RunFolder
@@ -26,15 +29,34 @@ def run_command(main: Callable[[], object]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra pass errors on instead of printing them
     before = signal.signal(signal.SIGTERM, _stop)
     try:
-        main()
+        with _arguments_prepared():
+            main()
     except Stopped as stop:
         _exit(stop.message, 128 + stop.signal)
     except KeyboardInterrupt:
         _exit("interrupted", 130)
     except _EXPECTED as error:
-        _fail(error)
+        fail(error)
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def _arguments_prepared() -> Iterator[None]:
+    typed, arguments = sys.argv[1:], quoted_where_needed(sys.argv[1:])
+    added, given = inherit_settings(arguments), given_values(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        resumes = given.get("resume", "null") != "null"
+        if resumes and "hydra.run.dir" not in given and not is_sweep(arguments):
+            # Hydra makes a folder that a resume does not use, and this one may be read-only.
+            added.append(f"hydra.run.dir={quote(str(Path(scratch, 'run')))}")
+        # Hydra takes overrides only in one unbroken row.
+        first = next((at for at, each in enumerate(arguments) if given_values([each])), 0)
+        sys.argv[1:] = [*arguments[:first], *added, *arguments[first:]]
+        try:
+            yield
+        finally:
+            sys.argv[1:] = typed
 
 
 def _stop(number: int, _: object) -> None:
@@ -51,7 +73,7 @@ def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
     job = HydraConfig.get()
     folder = RunFolder(Path(job.runtime.output_dir))
     try:
-        with naming_memory_errors():
+        with naming_memory_errors(), chdir(job.runtime.cwd):  # undoes `hydra.job.chdir`
             yield folder, list(job.overrides.task)
     except Stopped as stop:
         if job.runtime.choices["hydra/launcher"] == "basic":
@@ -60,7 +82,7 @@ def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
         raise NoisebatchError(stop.message) from None
     except _EXPECTED as error:
         if job.mode != RunMode.MULTIRUN:
-            _fail(error)
+            fail(error)
         _print_line(f"job {job.job.num} failed: {_describe(error)}")
         raise
     finally:
@@ -68,7 +90,8 @@ def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
             folder.path.rmdir()
 
 
-def _fail(error: Exception) -> None:
+def fail(error: Exception) -> None:
+    """Exit with one line."""
     if os.environ.get("NOISEBATCH_TRACEBACK"):
         raise error
     bad_input = isinstance(error, InputError | HydraException | OmegaConfBaseException)
@@ -97,6 +120,12 @@ def _describe(error: BaseException) -> str:
         return unknown_key(prefix, cause.key, cause.parent_node, cause.parent_node.get("name"))
     if isinstance(cause, OmegaConfBaseException):
         return f"{cause.full_key}: {str(cause).splitlines()[0]}"
+    if taken := re.search(r"already at '(data|model|loss|metric)\.(\w+)'", str(error)):
+        group, key = taken.groups()
+        return (
+            f"{group}.{key} is set already: drop the + to change it, or write "
+            f"+{group}.kwargs.{key}=... to pass your own {key} to {group}._target_"
+        )
     if override := getattr(error, "override", None):
         return f"cannot parse {override}; quote a value with special characters: \"key='value'\""
     return str(error)

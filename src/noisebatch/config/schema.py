@@ -27,13 +27,19 @@ def one_of(choices: str) -> Setting:
 
 Schema = dict[str, Any]  # settings, or further schemas, by name
 
-TEXT, FLAG, ANY = Setting(str), Setting(bool), Setting(Any)
+TEXT, TEXTS, FLAG, ANY = Setting(str), Setting(list[str]), Setting(bool), Setting(Any)
 COUNT, POSITIVE = Setting(int, errors.POSITIVE), Setting(float, errors.POSITIVE)
 SIZE, FRACTION = Setting(float, errors.NOT_NEGATIVE), Setting(float, errors.FRACTION)
 UNIT, SEED, WORKERS = between(0, 1, float), between(0, 2**32 - 1), between(0, 256)
 WIDTH, WIDTHS, DEPTH = between(1, 10**6), between(1, 10**6, list[int]), between(1, 1000)
 TASK = one_of("auto classification regression")
 PRECISION = one_of("32-true 64-true bf16-mixed bf16-true 16-mixed 16-true 32 64 bf16 16")
+_ONLY_CUSTOM = "custom (an argument of that name is given as +GROUP.kwargs.name=...)"
+_COUNT_OR_WORD = "auto, all or a whole number of at least 1"
+OWN = Setting(str, errors.Requirement(_ONLY_CUSTOM, lambda name: name == "custom"))
+EXAMPLES = errors.Requirement(
+    _COUNT_OR_WORD, lambda value: value in ("auto", "all") or errors.whole_from(1).holds(value)
+)
 SOLVER = one_of("auto newton saga svrg katyusha sgd gd fista")
 
 OPTION: Schema = {"name": TEXT, "_target_": TEXT}  # one choice in a config group
@@ -46,17 +52,22 @@ DEVICE: Schema = {
     "chunk_size": COUNT.or_null,
 }
 DATA = dict(OPTION, val_fraction=FRACTION, test_fraction=FRACTION, split_seed=SEED)
-IMAGES = dict(DATA, crop=between(0, 256), flip=FLAG)
+IMAGES = dict(DATA, crop=between(0, 256), flip=FLAG) | {
+    "mean": between(0, 1, list[float]).or_null,
+    "std": Setting(list[float], errors.POSITIVE).or_null,
+}
 FILES: Schema = {"path": TEXT, "test_path": TEXT.or_null, "task": TASK, "check_indices": FLAG}
 GROUPS = ("controller", "optimizer", "schedule", "device", "data", "model", "loss", "metric")
 
 # Under these, a key that the schema does not know is an argument of the user's `_target_`.
 CUSTOM: dict[str, Schema] = {
-    "Custom": OPTION,
+    "Custom": dict(OPTION, name=OWN),
+    "Timm": dict(OPTION, arch=TEXT, pretrained=FLAG),
     "CustomOrAuto": dict(OPTION, _target_=TEXT.or_null),
-    "CustomData": dict(DATA, path=TEXT.or_null, val=ANY, test=ANY, task=TASK)
+    "CustomData": dict(DATA, name=OWN, path=TEXT.or_null, val=ANY, test=ANY, task=TASK)
     | {"num_classes": between(2, 10**6).or_null, "stream_holdout": COUNT, "workers": WORKERS}
-    | {"allow_nan": FLAG},
+    | {"allow_nan": FLAG, "collate_fn": ANY, "target_key": TEXT.or_null, "ignore_keys": TEXTS}
+    | {"scale_targets": FLAG.or_null},
 }
 
 SCHEMAS: dict[str, Schema] = CUSTOM | {
@@ -80,11 +91,15 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
     | {"num_nodes": between(1, 4096)},
     "Images": IMAGES,
     "Download": dict(IMAGES, path=TEXT.or_null, cache=TEXT),
-    "ImageFolder": dict(IMAGES, path=TEXT, image_size=between(1, 4096), memory_gb=SIZE)
+    "ImageFolder": dict(IMAGES, path=TEXT, image_size=between(1, 4096).or_null, memory_gb=SIZE)
     | {"cache": TEXT.or_null, "workers": WORKERS, "layout": one_of("auto classes splits")}
     | {"fit": one_of("squash pad crop"), "levels": ANY},
     "Text": dict(DATA, path=TEXT, context=WIDTH, encoding=TEXT),
-    "Svmlight": dict(DATA, **FILES, val_path=TEXT.or_null),
+    "Svmlight": dict(DATA, **FILES, val_path=TEXT.or_null, scale_targets=FLAG.or_null),
+    "Table": dict(DATA, path=TEXT, target=TEXT, val_path=TEXT.or_null, test_path=TEXT.or_null)
+    | dict.fromkeys(("ignore", "numeric", "categorical", "missing"), TEXTS)
+    | {"task": TASK, "encoding": TEXT, "header": FLAG, "decimal": one_of("point comma").or_null}
+    | {"day_first": FLAG.or_null, "scale_targets": FLAG.or_null},
     "Linear": dict(OPTION, bias=FLAG),
     "MLP": dict(OPTION, widths=WIDTHS, dropout=FRACTION),
     "CNN": dict(OPTION, widths=WIDTHS, dropout=FRACTION, hidden=WIDTH),
@@ -98,8 +113,12 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
         "budget": {"steps": COUNT.or_null, "samples": COUNT.or_null, "epochs": POSITIVE.or_null}
         | {"grad_evals": COUNT.or_null, "seconds": POSITIVE.or_null},
         "checkpoint": {"every_steps": COUNT},
-        "evaluation": {"times": COUNT},
-        "freeze": Setting(list[str]),
+        "evaluation": {"times": COUNT, "examples": Setting(Any, EXAMPLES)},
+        "best_by": one_of("loss metric"),
+        "patience": COUNT.or_null,
+        "final_weights": one_of("auto last best"),
+        "init_from": TEXT.or_null,
+        "freeze": TEXTS,
         "keep_modes": FLAG,
         "seed": SEED,
         "resume": TEXT.or_null,

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,6 +30,9 @@ class MemorySplit:
     def fetch(self, ids: Ids) -> Batch:
         rows = self.members[own := torch.from_numpy(ids)]
         return Batch(self._inputs_at(rows), self.targets.index_select(0, rows), own)
+
+    def part(self, ids: Ids) -> Self:
+        return type(self)(self.inputs, self.targets, self.members.numpy()[ids])
 
     def _inputs_at(self, rows: Tensor) -> Any:
         return self.inputs.index_select(0, rows)

@@ -1,10 +1,12 @@
 """The DataModule: an endless stream of batches whose size can change at every step."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
@@ -12,7 +14,8 @@ from noisebatch.data.batch import Batch
 from noisebatch.data.images.pixels import Augmentation
 from noisebatch.data.order import Order
 from noisebatch.data.preparation import prepare
-from noisebatch.data.splits import Reader, Split, Splits
+from noisebatch.data.splits import Indexed, Reader, Split, Splits
+from noisebatch.data.survey import refuse_non_finite
 from noisebatch.errors import InputError
 from noisebatch.tensors.ranks import ALONE, Ranks
 
@@ -118,16 +121,25 @@ class ResizableData(LightningDataModule):
 
     def _take(self, reader: Reader, size: int, *key: int) -> Batch:
         batch, rows = reader.take(size, 1 if self.coupled else self.micro_batch)
-        if self.splits.check is not None:
-            self.splits.check(batch)
+        self._check("train", self.splits.train, batch)
         if self.augmentation is None:
             return batch
         return batch._replace(inputs=self.augmentation(batch.inputs, (self.seed, *key), size, rows))
 
-    def whole(self, split: Split, size: int, like: Tensor) -> Iterator[Batch]:
-        """This rank's part of a split."""
-        size = max(min(size, (split.size or size * self.ranks.count) // self.ranks.count), 1)
-        return (prepare(batch, self.splits.spec, like) for batch in split.batches(size, self.ranks))
+    def _check(self, name: str, split: Split, batch: Batch) -> None:
+        if name in self.splits.unchecked:
+            refuse_non_finite(name, split, batch)
+
+    def in_order(self, name: str, size: int, like: Tensor, most: int | None) -> Iterator[Batch]:
+        """This rank's part of a split, or of the same `most` of its examples every time."""
+        split, ranks = self.splits.by_name[name], self.ranks
+        if most is not None and isinstance(split, Indexed) and (total := split.size or 0) > most:
+            split = split.part(np.sort(np.random.default_rng(0).choice(total, most, False)))
+        size = max(min(size, (split.size or size * ranks.count) // ranks.count), 1)
+        count = math.ceil(most / size / ranks.count) if most and split.size is None else None
+        for batch in itertools.islice(split.batches(size, ranks), count):
+            self._check(name, split, batch)
+            yield prepare(batch, self.splits.spec, like)
 
     def train_dataloader(self) -> _Endless:
         return _Endless(self.draw)

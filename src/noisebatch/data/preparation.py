@@ -10,6 +10,7 @@ from noisebatch.data.images.pixels import normalize
 from noisebatch.data.spec import DataSpec
 from noisebatch.data.splits import Splits
 from noisebatch.tensors.nested import map_tensors
+from noisebatch.tensors.norms import widen
 
 
 def prepare_inputs(inputs: Any, spec: DataSpec, dtype: torch.dtype) -> Any:
@@ -18,6 +19,15 @@ def prepare_inputs(inputs: Any, spec: DataSpec, dtype: torch.dtype) -> Any:
     if spec.kind == "text":
         return inputs.long()
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
+
+
+def in_own_units(outputs: Any, spec: DataSpec) -> Any:
+    """A network's outputs in the units of the targets."""
+    if spec.target_scale is None:
+        return outputs
+    rows = widen(outputs).reshape(len(outputs), -1)
+    mean, std = rows.new_tensor(spec.target_scale)
+    return (rows * std + mean).view(outputs.shape)
 
 
 def prepare(batch: Batch, spec: DataSpec, like: Tensor) -> Batch:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from noisebatch.errors import InputError
 
@@ -17,15 +17,19 @@ class DataSpec:
         kind: `image` inputs are uint8 (channels, height, width), and are normalised with `mean`
             and `std`, which are on a scale of 0 to 1. `text` inputs are indices into
             `classes`, the alphabet. `sparse` inputs are a pair (indices, values), padded with zero
-            values. `tensor` inputs reach the model as they are.
+            values. `table` inputs are encoded rows. `tensor` inputs reach the model as they are.
         input_shape: None if an input is not a single tensor.
         classes: their names, or None for regression.
         fit, levels: how an image file becomes pixels; see `Decoder`.
         signed: the two classes' targets are −1 and +1, and not indices.
         first_index: the index, in an svmlight file, of the first feature.
+        by_keyword: the examples are dicts, whose inputs go to the arguments of those names.
+        target_scale: the mean and the standard deviation of each real target, if the network's
+            outputs are in standard deviations.
+        target, columns: a table's target, and how each other column becomes numbers; see `Column`.
     """
 
-    kind: Literal["image", "text", "sparse", "tensor"]
+    kind: Literal["image", "text", "sparse", "table", "tensor"]
     input_shape: list[int] | None
     outputs: int
     classes: list[str] | None = None
@@ -35,6 +39,10 @@ class DataSpec:
     levels: list[float] | str | None = None
     signed: bool = False
     first_index: int | None = None
+    by_keyword: bool = False
+    target_scale: list[list[float]] | None = None
+    target: str | None = None
+    columns: list[dict[str, Any]] | None = None
 
     def image_shape(self, model: str) -> tuple[int, int, int]:
         if self.input_shape is None or len(self.input_shape) != 3:

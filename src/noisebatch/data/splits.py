@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -36,6 +36,14 @@ class Split(Protocol):
         """Changes when the data does, as far as that can be told cheaply."""
 
 
+@runtime_checkable
+class Indexed(Split, Protocol):
+    """A split of known size."""
+
+    def part(self, ids: Ids) -> Split:
+        """Some of its examples."""
+
+
 S = TypeVar("S", bound=Split)
 
 
@@ -47,7 +55,7 @@ class Splits:
         reason: why the task is classification, or regression.
         counts: each class's training examples.
         notes: anything else that the run should say.
-        check: refuses a faulty training batch, where the examples were too many to check at first.
+        unchecked: the splits that were too large to search for NaN at first.
     """
 
     spec: DataSpec
@@ -57,7 +65,7 @@ class Splits:
     reason: str = ""
     counts: list[int] | None = None
     notes: tuple[str, ...] = ()
-    check: Callable[[Batch], None] | None = None
+    unchecked: tuple[str, ...] = ()
 
     @property
     def by_name(self) -> dict[str, Split]:

@@ -13,10 +13,10 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from noisebatch.data.batch import Batch
+from noisebatch.data.collation import STACK, Collator
 from noisebatch.data.memory import DirectReader
 from noisebatch.data.order import Ids, Order
 from noisebatch.data.splits import Reader
@@ -38,18 +38,6 @@ def seeded(*key: int) -> Iterator[None]:
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         yield
-
-
-def collate(examples: list[Any], ids: Tensor) -> Batch:
-    if not all(isinstance(example, tuple | list) and len(example) == 2 for example in examples):
-        raise InputError("data._target_: each example must be a pair (input, target)")
-    try:
-        inputs, targets = default_collate(examples)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"data._target_: examples cannot be stacked in a batch: {error}"
-        ) from error
-    return Batch(inputs, targets, ids)
 
 
 def concatenate(batches: list[Batch]) -> Batch:
@@ -121,10 +109,16 @@ class StreamedSplit(Dataset[Batch]):
     """The examples `members` of a data set that can be indexed."""
 
     def __init__(
-        self, dataset: Any, members: Ids, workers: int, description: str = "", parcel: int = PARCEL
+        self,
+        dataset: Any,
+        members: Ids,
+        workers: int,
+        description: str = "",
+        parcel: int = PARCEL,
+        collate: Collator = STACK,
     ) -> None:
         self.dataset, self.members, self.workers = dataset, members, workers
-        self.description, self.parcel = description, parcel
+        self.description, self.parcel, self.collate = description, parcel, collate
 
     @property
     def size(self) -> int:
@@ -134,10 +128,16 @@ class StreamedSplit(Dataset[Batch]):
         seed, ids = key
         with seeded(*seed):
             examples = [self.dataset[row] for row in self.members[ids].tolist()]
-        return collate(examples, torch.from_numpy(ids))
+            return self.collate(examples, torch.from_numpy(ids))
+
+    def part(self, ids: Ids) -> "StreamedSplit":
+        return StreamedSplit(
+            self.dataset, self.members[ids], self.workers, "", self.parcel, self.collate
+        )
 
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Reader:
-        if ranks.count > 1 and not self.workers:
+        # A user's function may pad each parcel to another length, so it gets whole batches.
+        if self.collate.function or (ranks.count > 1 and not self.workers):
             return DirectReader(lambda at, ids: self[(order.seed, at), ids], order, position, ranks)
         span = self.parcel * ranks.count
         keys = (
@@ -163,8 +163,10 @@ class IterableSplit:
 
     size = None
 
-    def __init__(self, dataset: Iterable[Any], held_out: int, workers: int) -> None:
-        self.dataset, self.held_out = dataset, held_out
+    def __init__(
+        self, dataset: Iterable[Any], held_out: int, workers: int, collate: Collator = STACK
+    ) -> None:
+        self.dataset, self.held_out, self.collate = dataset, held_out, collate
         # Several workers would each read the whole stream, unless it shards itself.
         self.workers = min(workers, 1)
 
@@ -177,7 +179,7 @@ class IterableSplit:
                 taken = list(itertools.islice(examples, parcel))
             if not taken:
                 return
-            yield collate(taken, torch.arange(start, start + len(taken)))
+            yield self.collate(taken, torch.arange(start, start + len(taken)))
 
     def leading(self, count: int) -> Batch:
         """The first examples, as every epoch of a split with `held_out` examples begins."""
@@ -185,7 +187,7 @@ class IterableSplit:
             examples = list(itertools.islice(self.dataset, count))
         if not examples:
             raise InputError("data._target_: the stream is empty")
-        return collate(examples, torch.arange(len(examples)))
+        return self.collate(examples, torch.arange(len(examples)))
 
     def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> Regrouper:
         return Regrouper(_load(_Epochs(self, order.seed, position), None, self.workers), 0, ranks)

@@ -1,6 +1,7 @@
-"""A look through a user's own data set before training: its labels, and values that are NaN."""
+"""A look through a user's own data set before training: its labels, its scale, and any NaN."""
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -8,11 +9,14 @@ import torch
 
 from noisebatch.data.batch import Batch
 from noisebatch.data.memory import MemorySplit
+from noisebatch.data.order import Order
 from noisebatch.data.splits import Split
+from noisebatch.data.streamed import PARCEL
 from noisebatch.errors import InputError
 from noisebatch.tensors.nested import tensors_in
 
 BATCH, FIRST_BATCHES = 256, 17
+SCALE_SAMPLE = 4096
 SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -55,6 +59,20 @@ def survey(name: str, split: Split, count_labels: bool, in_full: bool, allow_nan
             values, counts = torch.unique(_labels(batch.targets), return_counts=True)
             labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
     return Survey(examples, examples == split.size, labels)
+
+
+def target_scale(split: Split) -> list[list[float]]:
+    """Each target's mean and standard deviation, from a sample where examples must be loaded."""
+    if isinstance(split, MemorySplit):
+        targets = split.targets[split.members]
+    else:
+        reader = split.reader(Order(split.size or 1, 0), 0)
+        count = math.ceil(min(split.size or SCALE_SAMPLE, SCALE_SAMPLE) / PARCEL)
+        targets = torch.cat([reader.take(PARCEL)[0].targets for _ in range(count)])
+    rows = targets.reshape(len(targets), -1).double()
+    mean = rows.nanmean(0)
+    std = (rows - mean).square().nanmean(0).sqrt()
+    return [mean.nan_to_num().tolist(), torch.where(std > 0, std, 1).tolist()]
 
 
 def _labels(targets: torch.Tensor) -> torch.Tensor:

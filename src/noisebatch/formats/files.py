@@ -1,14 +1,51 @@
-"""Files that are written whole or not at all."""
+"""Files that are written whole or not at all, and text that is read with one-line errors."""
 
+import bz2
+import codecs
+import gzip
 import json
+import lzma
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from tqdm import tqdm
+
 from noisebatch.errors import InputError
 from noisebatch.formats.migrations import format_of
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+@contextmanager
+def open_text(path: Path, encoding: str, setting: str | None = None) -> Iterator[IO[str]]:
+    """Plain or compressed. `setting` is the one that names the encoding, if there is one."""
+    try:
+        codecs.lookup(encoding)
+    except LookupError:
+        raise InputError(f"{setting}: there is no encoding {encoding}") from None
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding) as text:
+            yield text
+    except UnicodeError as error:
+        advice = (
+            f"set {setting} to the file's, such as cp1252 or utf-16"
+            if setting
+            else "save it as UTF-8"
+        )
+        raise InputError(f"cannot decode {path} ({error}); {advice}") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+
+
+def reading_bar(lines: Iterable[str], path: Path) -> Iterable[str]:
+    """The lines, counted on a terminal."""
+    return tqdm(
+        lines, f"Reading {path.name}", unit=" lines", unit_scale=True, leave=False, disable=None
+    )
 
 
 @contextmanager

@@ -4,6 +4,9 @@ Format 1 named modules in its settings, keyed a checkpoint's parts by their clas
 several estimates of the noise scale. Format 2 stores only names that no move of code can change.
 """
 
+import re
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +57,18 @@ def current_settings(stored: Stored, source: object) -> Stored:
 
 
 def _add_training_settings(settings: Stored) -> None:
-    settings.update(freeze=[], keep_modes=False)
+    settings.update(freeze=[], keep_modes=False, init_from=None, working_dir=None)
+    settings.update(best_by="loss", patience=None, final_weights="last")
+    settings.setdefault("evaluation", {})["examples"] = "all"
     data = settings.get("data", {})
+    if "flip" in data:
+        data.update(mean=None, std=None)
+    if data.get("name") in ("custom", "svmlight"):
+        data["scale_targets"] = None
     if data.get("name") == "image_folder":
         data.update(_DECODING, layout="auto")
     if data.get("name") == "custom":
-        data["allow_nan"] = False
+        data.update(allow_nan=False, collate_fn=None, target_key=None, ignore_keys=[])
 
 
 def settings_as_trained(settings: Stored, spec: Stored) -> Stored:
@@ -77,13 +86,23 @@ def settings_as_trained(settings: Stored, spec: Stored) -> Stored:
         data.update(task="classification" if spec["classes"] else "regression", check_indices=False)
     if data["name"] == "custom":
         data["allow_nan"] = True
+    if "scale_targets" in data:
+        data["scale_targets"] = False
     return settings | {"data": data, "keep_modes": True}
 
 
 def current_spec(stored: Stored, source: object) -> Stored:
     """From `data.json`."""
-    spec = {key: value for key, value in stored.items() if key != "format"}
+    spec = {key: value for key, value in stored.items() if key not in ("format", "fingerprints")}
     return spec if format_of(stored, source) > 1 else spec | _DECODING
+
+
+def fingerprints_in(checkpoint: Path) -> list[str]:
+    """Format 1 kept those of the data only there. They are plain text within its pickle."""
+    with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(checkpoint) as files:
+        pickled = files.read(next(name for name in files.namelist() if name.endswith("data.pkl")))
+        return re.findall(r"\d+ examples(?:, checksum \w{8})?", pickled.decode("latin-1"))
+    return []
 
 
 def current_checkpoint(stored: Stored, source: object) -> Stored:
@@ -92,6 +111,8 @@ def current_checkpoint(stored: Stored, source: object) -> Stored:
         return stored
     callbacks = {_CALLBACKS[name]: state for name, state in stored["callbacks"].items()}
     callbacks["noise"] = current_noise_state(callbacks["noise"])
+    callbacks["recorder"]["best"] = {}
+    callbacks["recorder"]["sample_size"] = None
     data = stored.pop("ResizableData")
     return stored | {"callbacks": callbacks, "data": data}
 

@@ -1,7 +1,6 @@
 """Files in the svmlight (LIBSVM) format, kept sparse. Free of torch."""
 
-import bz2
-import gzip
+import logging
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,11 +14,13 @@ from scipy.sparse import csr_array
 from sklearn.datasets import load_svmlight_file
 
 from noisebatch.errors import InputError
+from noisebatch.formats.files import open_text, reading_bar
 from noisebatch.formats.labels import class_names, judge_labels
+
+log = logging.getLogger("noisebatch")
 
 MAX_INDEX = 100_000_000
 SURELY_SEEN = 20  # a feature that should occur this often is not absent by chance
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,25 @@ def read_svmlight(
     return SparseData(rows, targets, class_names(values), first, reason)
 
 
+def read_features(
+    path: Path, first_index: int, width: int, check_indices: bool = True
+) -> tuple[csr_array, Sequence[int]]:
+    """Rows for a model that was trained already, and their lines. They need no label."""
+    file = _File(path, needs_labels=False)
+    end, has_0 = file.rows.shape[1], bool(file.rows_with_index_0)
+    if check_indices and (has_0 if first_index else not has_0 and end == width + 1):
+        raise InputError(
+            f"{path} seems to count its features from {1 - first_index}, and the training file "
+            f"counted from {first_index}; if they count alike, set data.check_indices=false"
+        )
+    if end > first_index + width:
+        log.warning(
+            "%s: features past %d are left out: training had none", path, first_index + width - 1
+        )
+    file.rows.resize(len(file.labels), first_index + width)
+    return csr_array(file.rows)[:, first_index:], file.line_numbers
+
+
 def _check_indices(training: "_File", held_out: "_File") -> None:
     """Refuse a pair of files of which one counts its features from 0, and the other from 1."""
     expected = training.rows_with_index_0 * len(held_out.labels) / len(training.labels)
@@ -105,16 +125,16 @@ def _is_number(label: str) -> bool:
 class _File:
     """Feeds scikit-learn's parser one line at a time, so that an error can name its line."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, needs_labels: bool = True) -> None:
+        self.path, self._needs_labels = path, needs_labels
         self.labels: list[str] = []
-        self._line_numbers = array("q")
+        self.line_numbers = array("q")
         try:
-            with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as text:
-                self._lines: Iterable[str] = text
+            with open_text(path, "utf-8-sig") as text:
+                self._lines: Iterable[str] = reading_bar(text, path)
                 self.rows = load_svmlight_file(self, zero_based=True)[0]
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
-            raise InputError(f"cannot read {path} as svmlight text in UTF-8: {error}") from error
+        except InputError:
+            raise
         except OverflowError:
             raise self._fault(-1, f"a feature index is over the limit of {MAX_INDEX:,}") from None
         except ValueError as error:
@@ -135,7 +155,7 @@ class _File:
         return csr_array(parts, (len(self.labels), width))
 
     def place(self, row: int) -> str:
-        return f"{self.path}, line {self._line_numbers[row]}"
+        return f"{self.path}, line {self.line_numbers[row]}"
 
     def read(self) -> bytes:
         """The parser knows an open file by this method, though it only iterates."""
@@ -145,7 +165,9 @@ class _File:
         for number, line in enumerate(self._lines, 1):
             # A comment starts after the label, so that a class may be called C#.
             if (parts := line.split(maxsplit=1)) and not parts[0].startswith("#"):
-                self._line_numbers.append(number)
+                if ":" in parts[0] and not self._needs_labels:
+                    parts = ["0", line]
+                self.line_numbers.append(number)
                 self.labels.append(label := parts[0])
                 if ":" in label or "," in label:
                     raise ValueError(f"the line must start with one label, not {label[:40]!r}")

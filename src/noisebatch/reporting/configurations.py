@@ -1,7 +1,7 @@
 """Gather the runs that repeat one experiment."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +27,20 @@ class Configuration:
 
 def load_configurations(folders: Iterable[str | Path]) -> list[Configuration]:
     """Read the runs under the folders, and return their configurations in order of name."""
+    runs = [read_run(path) for path in find_runs(map(Path, folders))]
+    # Only where the data's own settings are alike does its content need a name.
+    sources = [repr(settings_of({"data": run.config.get("data")})) for run in runs]
+    contents = Counter(
+        source for source, _ in set(zip(sources, (r.data for r in runs), strict=True))
+    )
     repeats = defaultdict(list)
-    for path in find_runs(map(Path, folders)):
-        run = read_run(path)
-        repeats[frozenset(settings_of(run.config).items())].append(run)
-    settings = [settings_of(runs[0].config) for runs in repeats.values()]
-    configurations = map(Configuration, name_all(settings), settings, repeats.values())
+    for run, source in zip(runs, sources, strict=True):
+        own = settings_of(run.config)
+        own |= {"data.checksum": run.data} if contents[source] > 1 else {}
+        repeats[frozenset(own.items())].append((own, run))
+    settings = [members[0][0] for members in repeats.values()]
+    pools = ([run for _, run in members] for members in repeats.values())
+    configurations = map(Configuration, name_all(settings), settings, pools)
     return sorted(configurations, key=_numbers_by_value)
 
 

@@ -1,5 +1,6 @@
 """Find run folders and read them, including those of runs that were killed."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from io import BytesIO
@@ -26,6 +27,7 @@ class Run:
     history: dict[str, Floats]
     status: str
     metric: str | None
+    data: str
 
     @property
     def finished(self) -> bool:
@@ -61,7 +63,15 @@ def read_run(path: Path) -> Run:
         raise InputError(f"cannot read {folder.summary}: unknown status {status!r}")
     history = _read_history(folder.metrics)
     metric = summary.get("metric") or _metric_among(history)
-    return Run(path, config, summary, history, status, metric)
+    return Run(path, config, summary, history, status, metric, _data_of(folder, config, summary))
+
+
+def _data_of(folder: RunFolder, config: dict[str, Any], summary: dict[str, Any]) -> str:
+    """A short code that differs between runs on different data."""
+    prints = " ".join(folder.read_fingerprints()) + summary.get("data_checksum", "")
+    if prints and "checksum" not in prints:  # a user's own Dataset, which may read relative paths
+        prints += config.get("working_dir") or ""
+    return f"{zlib.crc32(prints.encode(errors='replace')):08x}" if prints else "unknown"
 
 
 def _read_history(path: Path) -> dict[str, Floats]:

@@ -9,7 +9,15 @@ from noisebatch.runs.folder import flatten
 Settings = dict[str, str]
 
 # Runs that differ only in these are repeats of one experiment.
-INCIDENTAL = ("seed", "resume", "checkpoint", "evaluation", "progress_bar", "data.cache")
+INCIDENTAL = (
+    "seed",
+    "resume",
+    "checkpoint",
+    "evaluation",
+    "progress_bar",
+    "data.cache",
+    "working_dir",
+)
 
 
 def settings_of(config: dict[str, Any]) -> Settings:

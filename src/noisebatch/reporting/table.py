@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from noisebatch.formats.tables.writing import text_kept
 from noisebatch.reporting.configurations import Configuration
 from noisebatch.reporting.runs import Floats, Run
 
@@ -28,8 +29,7 @@ def summary_table(configurations: Sequence[Configuration]) -> pd.DataFrame:
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    # A spreadsheet would run text that starts like a formula; a leading quote keeps it text.
-    return table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(index=False)
+    return text_kept(table).to_csv(index=False)
 
 
 def _labels(name: str, pool: list[Run]) -> dict[str, str | int]:

@@ -15,6 +15,7 @@ from noisebatch.formats.migrations import (
     FORMAT,
     current_settings,
     current_spec,
+    fingerprints_in,
     settings_as_trained,
 )
 
@@ -44,7 +45,7 @@ class RunFolder:
     def resume_command(self) -> str:
         """Quoted for Hydra and for the shell, where the path needs it."""
         path = str(self.path)
-        plain = path.isascii() and shlex.quote(path) == path and not set(path) & set("=,")
+        plain = shlex.quote(path) == path and not set(path) & set("=,")
         argument = f"resume={path}" if plain else shlex.quote(f'resume="{path}"')
         return f"python -m noisebatch.train {argument}"
 
@@ -94,6 +95,19 @@ class RunFolder:
     def read_spec(self) -> dict[str, Any]:
         """The fields of the run's `DataSpec`."""
         return current_spec(read_json(self.data_spec), self.data_spec)
+
+    def read_fingerprints(self) -> list[str]:
+        """What tells the run's data from other data."""
+        stored = read_json(self.data_spec) if self.data_spec.exists() else {}
+        return list(stored.get("fingerprints", {}).values()) or fingerprints_in(self.checkpoint)
+
+    def weights_file(self, which: str | None) -> Path:
+        """The `best` or the `last` weights. `model.pt` is one, and the other has its own file."""
+        best, last = map(self.weights.with_stem, ("best", "last"))
+        if which == "best" and not (best.exists() or last.exists()):
+            raise InputError(f"{self.path} has no best weights, since it kept none by validation")
+        own = {"best": best, "last": last}.get(str(which), self.weights)
+        return own if own.exists() else self.weights
 
     def write_config(self, config: dict[str, Any], overrides: list[str]) -> None:
         stored = {"format": FORMAT} | config

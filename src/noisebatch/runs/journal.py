@@ -24,7 +24,7 @@ from noisebatch.runs.folder import RunFolder, flatten
 BY_EXAMPLES = "by_examples/"
 COUNTERS = ("step", "samples", "grad_evals", "seconds")
 COMPARED = ("val_", "train_objective")
-NOT_COMPARED = ("_target_", "checkpoint.every_steps", "progress_bar", "data.cache")
+NOT_COMPARED = ("_target_", "checkpoint.every_steps", "progress_bar", "data.cache", "working_dir")
 
 
 class Journal:

@@ -1,83 +1,34 @@
-"""The data, the model and the learner that a run's settings describe."""
+"""The learner that a run's settings describe."""
 
 import re
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, cast
 
-import torch
 from torch import nn
 
-from noisebatch.config.build import Settings, as_input_error, build, build_custom, factory
-from noisebatch.config.schema import CUSTOM
+from noisebatch.config.build import Settings, as_input_error, build, factory
 from noisebatch.control import BoundedController, Controller, Decider, Job
 from noisebatch.control.coupling import takes_normalized_steps
 from noisebatch.data.images.pixels import Augmentation
 from noisebatch.data.module import ResizableData
 from noisebatch.data.preparation import first_examples
-from noisebatch.data.sources import custom
-from noisebatch.data.spec import DataSpec
-from noisebatch.data.splits import Holdout, Splits
+from noisebatch.data.splits import Splits
 from noisebatch.errors import InputError
 from noisebatch.models.linear import Linear
 from noisebatch.noise.inventory import couples_examples
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.optim.base import Batches, GradientOptimizer
-from noisebatch.tensors.device import total_memory
 from noisebatch.tensors.ranks import ALONE, Ranks
 from noisebatch.training.budget import Budget, Spent
 from noisebatch.training.learner import Learner
-from noisebatch.training.modes import set_modes
+from noisebatch.training.model.building import build_model, check_model_size
+from noisebatch.training.model.modes import set_modes
+from noisebatch.training.model.warm_start import EarlierRun
 from noisebatch.training.rates.convex import convex_problem
 from noisebatch.training.rates.rate import Rate
+from noisebatch.training.reading import fields_in
 from noisebatch.training.resizer import BatchResizer
 from noisebatch.training.task import build_task
-
-COPIES_OF_THE_WEIGHTS = 3  # with their gradient and their momentum
-
-
-def _pick(node: Settings, kind: Any) -> Settings:
-    return {field.name: node[field.name] for field in fields(kind) if field.name in node}
-
-
-def build_splits(settings: Settings) -> Splits:
-    node = settings["data"]
-    holdout = Holdout(**_pick(node, Holdout))
-    if node["name"] == "custom":
-        return _custom_splits(node, holdout, own_loss=settings["loss"]["_target_"] is not None)
-    others = _pick(node, Holdout) | _pick(node, Augmentation)
-    return cast(Splits, build(settings, "data", holdout, skip=others))
-
-
-def _custom_splits(node: Settings, holdout: Holdout, own_loss: bool) -> Splits:
-    ours = CUSTOM["CustomData"].keys() - {"_target_"}
-    train = build_custom(node, "data", skip=ours if node["path"] is None else ours - {"path"})
-    val, test = (node[key] and build_custom(node[key], f"data.{key}") for key in ("val", "test"))
-    keys = ("task", "num_classes", "stream_holdout", "workers", "allow_nan")
-    options = {key: node[key] for key in keys}
-    with as_input_error(f"data._target_={node['_target_']}"):
-        return custom.load(holdout, train, val, test, own_loss=own_loss, **options)
-
-
-def build_model(settings: Settings, spec: DataSpec) -> nn.Module:
-    node = settings["model"]
-    if node["name"] != "custom":
-        return cast(nn.Module, build(settings, "model", spec))
-    model = build_custom(node, "model")
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model._target_: {node['_target_']} is not a torch.nn.Module")
-    return model
-
-
-def _check_model_size(settings: Settings, spec: DataSpec) -> None:
-    """Refuse a model that cannot fit. Linux would grant the memory, and then kill the run."""
-    with torch.device("meta"):
-        weights = sum(parameter.numel() for parameter in build_model(settings, spec).parameters())
-    needed = COPIES_OF_THE_WEIGHTS * weights * torch.float32.itemsize
-    if needed > total_memory(torch.device("cpu")):
-        raise InputError(
-            f"model={settings['model']['name']}: training {weights:,} weights needs "
-            f"{needed / 1e9:,.0f} GB, more than there is; make the model or its inputs smaller"
-        )
 
 
 def build_controller(settings: Settings, population: int | None) -> Controller:
@@ -124,16 +75,17 @@ def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> G
     return cast(GradientOptimizer, make.func.for_run(list(groups.values()), batches, **options))
 
 
-def _model_to_train(settings: Settings, splits: Splits) -> nn.Module:
-    if settings["model"]["name"] != "custom":
-        _check_model_size(settings, splits.spec)
-    model = build_model(settings, splits.spec)
+def _model_to_train(settings: Settings, splits: Splits, earlier: EarlierRun | None) -> nn.Module:
+    check_model_size(settings, splits.spec)
+    model = build_model(settings, splits.spec, blank=earlier is not None)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with as_input_error("the model does not fit the data"):
             model(first_examples(splits, 2, next(model.parameters())).inputs)
     set_modes(model, settings["freeze"], settings["keep_modes"])
     if settings["device"]["precision"] in ("64", "64-true"):
         model.double()  # before Lightning does, so that the optimizer knows the weights' size
+    if earlier is not None:
+        earlier.load_into(model, splits.spec)
     return model
 
 
@@ -152,9 +104,12 @@ def _rate(settings: Settings, model: nn.Module, splits: Splits, optimizer: Any, 
     return rate
 
 
-def build_learner(settings: Settings, splits: Splits, ranks: Ranks = ALONE) -> Learner:
+def build_learner(
+    settings: Settings, splits: Splits, ranks: Ranks = ALONE, earlier: EarlierRun | None = None
+) -> Learner:
     population, noise, node = splits.train.size, settings["noise"], settings["optimizer"]
-    controller, model = build_controller(settings, population), _model_to_train(settings, splits)
+    controller = build_controller(settings, population)
+    model = _model_to_train(settings, splits, earlier)
     batches = Batches(population, *controller.bounds, controller.micro_batch, ranks.count)
     optimizer = build_optimizer(settings, model, batches)
     if optimizer.block_size > 1 and isinstance(controller, BoundedController):
@@ -165,7 +120,7 @@ def build_learner(settings: Settings, splits: Splits, ranks: Ranks = ALONE) -> L
     data = ResizableData(
         splits,
         settings["seed"],
-        Augmentation(**_pick(settings["data"], Augmentation)) if images else None,
+        Augmentation(**fields_in(settings["data"], Augmentation)) if images else None,
         ranks,
         micro_batch=controller.micro_batch,
         block=optimizer.block_size,

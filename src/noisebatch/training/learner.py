@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from noisebatch.data.module import Draw
-from noisebatch.data.splits import Split
 from noisebatch.errors import Diverged
 from noisebatch.models.linear import Linear
 from noisebatch.optim.base import GradientOptimizer
@@ -119,28 +118,19 @@ class Learner(LightningModule):
         own, means = ([*m.parameters(), *m.buffers()] for m in (self.model, self.average.module))
         return weights_swapped(dict(zip(own, means, strict=True)))
 
-    def validate(self) -> dict[str, float]:
-        """The validation figures and, for a linear model, the objective that it minimises."""
-        figures = self.evaluate(self.data.splits.val, "val")
-        if self.is_linear:
-            loss = self.evaluate(self.data.splits.train, "train")["train_loss"]
-            with self.output():
-                figures["train_objective"] = loss + self.optimizer.penalty()
-        return figures
-
     @property
     def is_linear(self) -> bool:
         return isinstance(self.model, Linear)
 
-    def evaluate(self, split: Split | None, prefix: str) -> dict[str, float]:
-        if split is None:
+    def evaluate(self, split: str, most: int | None = None) -> dict[str, float]:
+        """The loss and the metric of the weights in place, on a split or on `most` of it."""
+        if split not in self.data.splits.by_name:
             return {}
         size = min(self.objective.chunks.size or EVALUATION_BATCH, EVALUATION_BATCH)
-        batches = self.data.whole(split, size, next(self.parameters()))
-        precision = self.trainer.precision_plugin.forward_context()
-        with random_streams_restored(), self.output(), precision:
+        batches = self.data.in_order(split, size, next(self.parameters()), most)
+        with random_streams_restored(), self.trainer.precision_plugin.forward_context():
             loss = self.objective.evaluate(batches, Watchers(task=self.task))
-        return {f"{prefix}_{name}": v for name, v in ({"loss": loss} | self.task.figure()).items()}
+        return {f"{split}_{name}": v for name, v in ({"loss": loss} | self.task.figure()).items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["spent"] = asdict(self.spent)

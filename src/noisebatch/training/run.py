@@ -15,11 +15,14 @@ from noisebatch.formats.files import write_json
 from noisebatch.formats.migrations import FORMAT
 from noisebatch.runs.folder import RunFolder
 from noisebatch.tensors.ranks import ALONE, Ranks
-from noisebatch.training.assembly import build_learner, build_splits
-from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer, save_tensors
+from noisebatch.training.assembly import build_learner
+from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer
 from noisebatch.training.callbacks.progress_bar import ProgressBar
 from noisebatch.training.callbacks.recorder import Recorder
 from noisebatch.training.host import accelerator, prepare_host
+from noisebatch.training.model.warm_start import EarlierRun
+from noisebatch.training.model.weights import save_tensors
+from noisebatch.training.reading import build_splits
 from noisebatch.training.summary import closing_lines, opening_lines, summarize
 
 RANK_STRIDE = 2654435761
@@ -59,9 +62,11 @@ class Run(Callback):
     ) -> None:
         self.settings, self.folder, self.overrides, self.ranks = settings, folder, overrides, ranks
         seed_everything(settings["data"]["split_seed"], verbose=False)
-        splits = build_splits(settings)
+        self.resuming = overrides is None and folder.checkpoint.exists()
+        earlier = EarlierRun.of(settings, folder if self.resuming else None)
+        splits = build_splits(settings, earlier.spec if earlier else None)
         seed_everything(settings["seed"], verbose=False)
-        self.learner = build_learner(settings, splits, ranks)
+        self.learner = build_learner(settings, splits, ranks, earlier)
         if not ranks.leads:  # dropout masks must differ
             seed_everything((settings["seed"] + RANK_STRIDE * ranks.index) % 2**32, verbose=False)
         self.recorder = Recorder(self.learner, folder, settings)
@@ -99,13 +104,13 @@ class Run(Callback):
         if self.ranks.leads:
             print("\n".join(opening_lines(self.learner.data.splits)), flush=True)
         if self.overrides is not None and self.ranks.leads:
-            spec = asdict(self.learner.data.splits.spec)
+            data = self.learner.data
+            spec = asdict(data.splits.spec) | {"fingerprints": data.fingerprints}
             write_json(self.folder.data_spec, {"format": FORMAT, **spec})
             self.folder.write_config(self.settings, self.overrides)
 
     def fit(self) -> None:
-        folder, trainer = self.folder, self._trainer()
-        resuming = self.overrides is None and folder.checkpoint.exists()
+        folder, trainer, resuming = self.folder, self._trainer(), self.resuming
         if self.overrides is None and not resuming and _has_rows(folder):
             raise InputError(f"{folder.checkpoint} is missing, so the run cannot continue")
         try:
@@ -129,9 +134,10 @@ class Run(Callback):
             self.learner.data.close()
         finished = self.recorder.finished and not trainer.interrupted
         if finished and self.ranks.leads:
-            with self.learner.output():
-                save_tensors(self.learner.model.cpu().state_dict(), folder.weights)
-            self._write_summary("finished")
+            for name, weights in self.recorder.evaluator.weights_by_file().items():
+                save_tensors(weights, folder.weights.with_stem(name))
+            gave_up = self.recorder.evaluator.gave_up
+            self._write_summary("finished", "its patience ran out" if gave_up else None)
         if (received := self.checkpointer.signal) is not None:
             if not finished and self.checkpointer.saved_step is not None:
                 self._write_summary("interrupted", f"stopped by {received.name}")

@@ -16,6 +16,7 @@ from noisebatch.data.survey import SPLIT_WORDS
 from noisebatch.formats.labels import describe_task
 from noisebatch.formats.migrations import FORMAT
 from noisebatch.training.callbacks.recorder import Recorder
+from noisebatch.training.evaluation import Evaluator
 
 PACKAGES = ("noisebatch", "torch", "torchvision", "lightning", "hydra-core", "numpy")
 MOST_OF_THE_RUN = 0.5
@@ -42,6 +43,8 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
         "samples": spent.samples,
         "grad_evals": spent.grad_evals,
         "train_seconds": spent.seconds,
+        "final_weights": "best" if recorder.evaluator.delivers_best else "last",
+        "best_step": recorder.evaluator.best.step,
         **{name: value if math.isfinite(value) else None for name, value in figures.items()},
         "recommended_batch": advised and advised.batch,
         "recommended_range": advised and [advised.low, advised.high],
@@ -78,6 +81,10 @@ def opening_lines(splits: Splits) -> list[str]:
         for name, split in splits.by_name.items()
     )
     notes = [("Note", note) for note in splits.notes]
+    if splits.spec.target_scale is not None:
+        notes.append(
+            ("Note", "the network learns standardised targets; the metric is in their own units")
+        )
     return [f"{heading + ':':<13}{text}" for heading, text in (*lines.items(), *notes)]
 
 
@@ -87,6 +94,8 @@ def closing_lines(recorder: Recorder) -> list[str]:
         f"Finished {spent.steps:,} steps and {spent.samples:,} examples in {spent.seconds:.1f} s; "
         f"mean batch {spent.samples / spent.steps:.0f}."
     ]
+    if recorder.evaluator.best.step is not None:
+        lines.append(f"Weights:     {_describe_weights(recorder.evaluator)}")
     if "train_objective" in recorder.held_out:
         lines.append(f"Objective:   {recorder.held_out['train_objective']:.12g}")
     for split, label in (("val", "Validation"), ("test", "Test")):
@@ -107,6 +116,16 @@ def closing_lines(recorder: Recorder) -> list[str]:
     if advice := _advice(recorder):
         lines.append(f"Advice:      {advice}")
     return lines
+
+
+def _describe_weights(evaluator: Evaluator) -> str:
+    best = evaluator.best
+    waited = f"stopped after {best.waited} validations with no gain; " if evaluator.gave_up else ""
+    if best.step == evaluator.learner.spent.steps:
+        return "the figures below are of the last, which are also the best"
+    if evaluator.delivers_best:
+        return f"{waited}the figures below are of the best, from step {best.step:,}"
+    return f"{waited}the figures below are of the last; best.pt is from step {best.step:,}"
 
 
 def _describe_noise(last: float, median: float) -> str:

@@ -12,14 +12,18 @@ from torch.nn import functional
 from torchmetrics import MeanSquaredError, Metric
 
 from noisebatch.config.build import Settings, as_input_error, build_custom, factory
+from noisebatch.data.preparation import in_own_units
 from noisebatch.data.spec import IGNORED, DataSpec
 from noisebatch.errors import InputError
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.training.model.outputs import gives_probabilities, logits_of
 
 
 class Accuracy:
     """The part of targets predicted rightly. torchmetrics' own would wait for the GPU."""
+
+    higher_is_better = True
 
     def __init__(self, criterion: Any, threshold: float, ranks: Ranks) -> None:
         self._ignored, self._threshold = getattr(criterion, "ignore_index", IGNORED), threshold
@@ -64,12 +68,6 @@ def _as_indices(signs: Tensor) -> Tensor:
     return signs.masked_fill(signs == -1, 0)
 
 
-def decision_threshold(settings: Settings) -> float:
-    """Where a single output turns to the second class: it is a logit, unless the loss says not."""
-    loss = str(settings["loss"]["_target_"])
-    return 0.5 if loss.endswith((".BCELoss", ".binary_cross_entropy")) else 0.0
-
-
 class ClassLoss(nn.CrossEntropyLoss):
     """Cross-entropy, which is binary where the model gives one output for each target."""
 
@@ -97,6 +95,18 @@ class LeastSquares(nn.MSELoss):
         return super().forward(input, target) / 2
 
 
+class ScaledSquares(nn.MSELoss):
+    """The mean squared error in standard deviations, so that one rate suits any units."""
+
+    def __init__(self, std: list[float]) -> None:
+        super().__init__()
+        self.std = std
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        errors = (input - target).reshape(len(input), -1)
+        return (errors / errors.new_tensor(self.std)).square().mean()
+
+
 def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:
     """Shape outputs and targets as torch's losses expect, so that none is silently broadcast."""
     if not isinstance(outputs, Tensor):
@@ -122,7 +132,7 @@ class Task:
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         if self.spec.signed and _takes_indices(self.criterion):
             targets = _as_indices(targets)
-        outputs, targets = align(outputs, targets, self.spec.kind == "text")
+        outputs, targets = self._aligned(outputs, targets, self.criterion)
         if isinstance(outputs, Tensor) and outputs.shape == targets.shape:
             if is_softmax_loss(self.criterion) and targets[0].numel() == 1:
                 raise InputError("loss: one output needs torch.nn.BCEWithLogitsLoss, not a softmax")
@@ -132,8 +142,15 @@ class Task:
 
     def observe(self, outputs: Any, targets: Tensor) -> None:
         targets = _as_indices(targets) if self.spec.signed else targets
-        outputs, targets = align(outputs, targets, self.spec.kind == "text")
+        outputs, targets = self._aligned(outputs, targets, self.score)
         self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
+
+    def _aligned(self, outputs: Any, targets: Tensor, reader: Any) -> tuple[Any, Tensor]:
+        """A `reader` of the user's own gets all that the model gave."""
+        home = getattr(getattr(reader, "func", reader), "__module__", None) or ""
+        if home.partition(".")[0] in ("torch", "torchmetrics", "noisebatch"):
+            outputs = logits_of(outputs)
+        return align(in_own_units(outputs, self.spec), targets, self.spec.kind == "text")
 
     def figure(self) -> dict[str, float]:
         """The metric of what was observed since the score's last reset, under its name."""
@@ -158,7 +175,7 @@ def build_task(
     if node["_target_"] is None:
         if spec.classes is None:
             return Task(spec, criterion, MeanSquaredError(squared=False), "rmse")
-        accuracy = Accuracy(criterion, decision_threshold(settings), ranks)
+        accuracy = Accuracy(criterion, 0.5 if gives_probabilities(settings) else 0.0, ranks)
         return Task(spec, criterion, accuracy, "accuracy")
     metric = build_custom(node, "metric")
     if not isinstance(metric, Metric):
@@ -173,6 +190,8 @@ def _criterion(node: Settings, spec: DataSpec, linear_loss: str | None) -> Any:
             return nn.BCEWithLogitsLoss()
         if linear_loss == "squares":
             return LeastSquares()
+        if spec.target_scale is not None:
+            return ScaledSquares(spec.target_scale[1])
         return nn.MSELoss() if spec.classes is None else ClassLoss(len(spec.classes))
     loss = factory(node, "loss")
     with as_input_error(f"loss._target_={node['_target_']}"):

@@ -1,5 +1,6 @@
-"""The user's own Dataset or IterableDataset of (input, target) pairs."""
+"""The user's own Dataset or IterableDataset of (input, target) pairs or of dicts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +11,13 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
 from noisebatch.data.batch import Batch
+from noisebatch.data.collation import STACK, Collator, refuse_copied_labels
 from noisebatch.data.memory import MemorySplit
 from noisebatch.data.order import Ids
 from noisebatch.data.spec import IGNORED, DataSpec
 from noisebatch.data.splits import Holdout, Split, Splits
-from noisebatch.data.streamed import IterableSplit, StreamedSplit
-from noisebatch.data.survey import SPLIT_WORDS, Survey, refuse_non_finite, survey
+from noisebatch.data.streamed import IterableSplit, StreamedSplit, seeded
+from noisebatch.data.survey import SPLIT_WORDS, Survey, survey
 from noisebatch.errors import InputError
 from noisebatch.tensors.nested import tensors_in
 
@@ -33,20 +35,28 @@ def load(
     stream_holdout: int = 512,
     workers: int = 0,
     allow_nan: bool = False,
+    collate: Collator = STACK,
     own_loss: bool = False,
 ) -> Splits:
     """With `own_loss`, a negative label is left for that loss to interpret."""
-    val, test = (None if dataset is None else _whole(dataset, workers) for dataset in (val, test))
+    if collate.function and (workers or isinstance(train, IterableDataset)):
+        raise InputError(
+            "data.collate_fn needs a Dataset with a length, and data.workers=0: a batch's size is "
+            "known only when it is due"
+        )
+    val, test = (None if own is None else _whole(own, workers, collate) for own in (val, test))
     if isinstance(train, IterableDataset):
         wanted = ((val, holdout.val_fraction), (test, holdout.test_fraction))
         sizes = [stream_holdout if given is None and part else 0 for given, part in wanted]
-        training, held_val, held_test = _hold_out_of_stream(train, sizes, workers)
+        training, held_val, held_test = _hold_out_of_stream(train, sizes, workers, collate)
         splits = (training, val or held_val, test or held_test)
     else:
-        part = partial(_part, train, workers=workers)
+        part = partial(_part, train, workers=workers, collate=collate)
         splits = holdout.divide(np.zeros(_length(train), np.int64), part, val, test)
     sample = next(splits[0].batches(2))
     spec, reason = _first_spec(sample, task)
+    if isinstance(sample.inputs, Mapping) or sample.targets.ndim == 2:
+        spec = _for_dicts(spec, train, collate, None if own_loss else sample)
     found = Splits(spec, *splits, reason)
     names = _given_names(train, sample.targets, num_classes) if spec.classes is not None else None
     classify, labels_unknown = spec.classes is not None, spec.classes is not None and not names
@@ -54,8 +64,8 @@ def load(
         name: survey(name, split, classify, labels_unknown or name != "train", allow_nan)
         for name, split in found.by_name.items()
     }
-    if not (surveys["train"].whole or allow_nan):
-        found = replace(found, check=partial(refuse_non_finite, "train", found.train))
+    unchecked = tuple(name for name, seen in surveys.items() if not (seen.whole or allow_nan))
+    found = replace(found, unchecked=unchecked)
     return _with_classes(found, surveys, names, own_loss) if classify else found
 
 
@@ -68,26 +78,38 @@ def _length(dataset: Any) -> int:
     return len(dataset)
 
 
-def _part(dataset: Any, members: Ids, workers: int) -> Split:
-    if type(dataset).__getitem__ is TensorDataset.__getitem__ and len(dataset.tensors) == 2:
+def _for_dicts(spec: DataSpec, dataset: Any, collate: Collator, sample: Batch | None) -> DataSpec:
+    """If the examples are dicts, say so in the spec, and check the sample's labels."""
+    with seeded(0):
+        first = next(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset[0]
+        if not isinstance(collate.stack([first]), Mapping):
+            return spec
+    if sample is not None:
+        refuse_copied_labels(sample)
+    return replace(spec, by_keyword=True)
+
+
+def _part(dataset: Any, members: Ids, workers: int, collate: Collator) -> Split:
+    plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and not collate.function
+    if plain and len(dataset.tensors) == 2:
         inputs, targets = (tensor.detach() for tensor in dataset.tensors)
         return MemorySplit(inputs, targets, members)
-    return StreamedSplit(dataset, members, workers)
+    return StreamedSplit(dataset, members, workers, collate=collate)
 
 
-def _whole(dataset: Any, workers: int) -> Split:
+def _whole(dataset: Any, workers: int, collate: Collator) -> Split:
     if isinstance(dataset, IterableDataset):
-        return IterableSplit(dataset, 0, workers)
+        return IterableSplit(dataset, 0, workers, collate)
     if not _length(dataset):
         raise InputError("data.val and data.test must not be empty")
-    return _part(dataset, np.arange(len(dataset)), workers)
+    return _part(dataset, np.arange(len(dataset)), workers, collate)
 
 
 def _hold_out_of_stream(
-    dataset: Any, sizes: list[int], workers: int
+    dataset: Any, sizes: list[int], workers: int, collate: Collator
 ) -> tuple[Split, Split | None, Split | None]:
     """The stream's first examples become the validation and test data."""
-    stream = IterableSplit(dataset, sum(sizes), workers)
+    stream = IterableSplit(dataset, sum(sizes), workers, collate)
     if not stream.held_out:
         return stream, None, None
     first, again = (stream.leading(stream.held_out + 1) for _ in range(2))

@@ -10,6 +10,7 @@ from noisebatch.data.memory import MemorySplit
 from noisebatch.data.spec import DataSpec
 from noisebatch.data.splits import Holdout, Splits
 from noisebatch.errors import InputError
+from noisebatch.formats.files import open_text
 
 MAX_BYTES = 2 << 30
 
@@ -35,13 +36,10 @@ def load(holdout: Holdout, path: str, context: int, encoding: str) -> Splits:
 
 
 def _read(path: Path, encoding: str) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"data.path: {path} is over the limit of {MAX_BYTES >> 30} GiB")
-        return path.read_text(encoding)
-    except OSError as error:
-        raise InputError(f"data.path: cannot read {path}: {error.strerror}") from error
-    except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"data.path: cannot decode {path} ({error}); set data.encoding to the file's encoding"
-        ) from error
+    with open_text(path, encoding, "data.encoding") as file:
+        too_long = (
+            path.stat().st_size > MAX_BYTES or len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES
+        )
+    if too_long:
+        raise InputError(f"data.path: {path} is over the limit of {MAX_BYTES >> 30} GiB")
+    return text

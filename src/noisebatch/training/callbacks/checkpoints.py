@@ -1,9 +1,7 @@
 """Checkpoints that continue a run exactly, and stopping between steps when a signal asks."""
 
-import pickle
 import signal
 import threading
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,34 +11,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from noisebatch.data.module import ResizableData
-from noisebatch.errors import STOP_SIGNALS, Diverged, InputError
-from noisebatch.formats.files import atomic_write
+from noisebatch.errors import STOP_SIGNALS, Diverged
 from noisebatch.formats.migrations import FORMAT, current_checkpoint
 from noisebatch.tensors.random_streams import random_state, set_random_state
 from noisebatch.training.callbacks.recorder import Recorder
+from noisebatch.training.model.weights import load_tensors, save_tensors
 
-_DAMAGE = (OSError, RuntimeError, EOFError, ValueError, pickle.PickleError, zipfile.BadZipFile)
 BLOW_UP = 1000  # a loss this many times the first is on its way to NaN, and not worth keeping
-
-
-def save_tensors(content: Any, path: Path) -> None:
-    with atomic_write(path) as file:
-        try:
-            torch.save(content, file)
-        except RuntimeError as error:  # torch hides a full disk behind one
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise OSError(cause) from error
-
-
-def load_tensors(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch writes checksums, and never reads them
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile
-        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except _DAMAGE as error:
-        raise InputError(f"{path} is missing or damaged ({type(error).__name__})") from error
-    return content
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

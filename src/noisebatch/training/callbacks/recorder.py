@@ -11,6 +11,7 @@ from noisebatch.config.build import Settings
 from noisebatch.errors import Diverged, InputError
 from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.journal import COUNTERS, Journal
+from noisebatch.training.evaluation import Evaluator
 from noisebatch.training.learner import Learner
 
 
@@ -29,7 +30,7 @@ class Recorder(Callback):
 
     Attributes:
         row: the latest step's figures.
-        held_out: the latest validation figures and, once the run has finished, the test figures.
+        held_out: the latest validation figures and, once the run has finished, the final ones.
         sizes: how many steps used each batch size.
     """
 
@@ -38,6 +39,7 @@ class Recorder(Callback):
     def __init__(self, learner: Learner, folder: RunFolder, settings: Settings) -> None:
         self.learner, self.folder, self.settings = learner, folder, settings
         self.columns = columns(learner.task.metric_name, learner.is_linear)
+        self.evaluator = Evaluator(learner, settings)
         self.row: dict[str, float] = {}
         self.held_out: dict[str, float] = {}
         self.sizes: Counter[int] = Counter()
@@ -49,7 +51,7 @@ class Recorder(Callback):
 
     @property
     def finished(self) -> bool:
-        return self.learner.budget.progress(self.learner.spent) >= 1
+        return self.learner.budget.progress(self.learner.spent) >= 1 or self.evaluator.gave_up
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.learner.data.ranks.leads:
@@ -69,7 +71,7 @@ class Recorder(Callback):
         due = int(learner.budget.progress(spent) * self.settings["evaluation"]["times"] + 1e-9)
         if due > self._validations or self.finished:
             self._validations = due
-            self.held_out = learner.validate()
+            self.held_out = self.evaluator.validate(last=self.finished)
             self.row |= self.held_out
             self._clock = time.perf_counter()
         if self.journal is not None:
@@ -80,7 +82,7 @@ class Recorder(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.finished:
-            self.held_out |= self.learner.evaluate(self.learner.data.splits.test, "test")
+            self.held_out = self.evaluator.final_figures(self.held_out)
 
     def close(self) -> None:
         if self.journal is not None:
@@ -93,9 +95,10 @@ class Recorder(Callback):
             "held_out": self.held_out,
             "sizes": dict(self.sizes),
             "first_loss": self.first_loss,
-        }
+        } | self.evaluator.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._lengths, self._validations = state_dict["lengths"], state_dict["validations"]
         self.held_out, self.first_loss = state_dict["held_out"], state_dict["first_loss"]
         self.sizes = Counter(state_dict["sizes"])
+        self.evaluator.load_state_dict(state_dict)

@@ -1,0 +1,176 @@
+"""CSV and TSV files. The columns that are wanted show where the header is, and what divides it."""
+
+import csv
+import io
+import itertools
+import logging
+import re
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from noisebatch.errors import InputError, some_of
+from noisebatch.formats.files import open_text, reading_bar
+from noisebatch.formats.tables.cells import COMMA, POINT, decimal_marks
+from noisebatch.formats.tables.table import Dialect, Table, column_names, no_such_column, plain_name
+
+log = logging.getLogger("noisebatch")
+
+MAX_BYTES = 2 << 30
+DELIMITERS = "\t;|,"
+HEAD_LINES, HEAD_CELLS = 200, 20_000
+LONGEST_CELL = 1 << 24
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    header: list[str]
+    header_line: int  # the last line before the rows
+
+
+def read_delimited(
+    path: Path, dialect: Dialect, wanted: Sequence[str], as_text: Collection[str]
+) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    with open_text(path, dialect.encoding, "data.encoding") as text:
+        head = list(itertools.islice(text, HEAD_LINES))
+        layout = _find_header(path, head, wanted) if dialect.header else _numbered(head)
+        body = _Body(path, layout)
+        body.read(itertools.chain(head, text))
+    names = column_names(str(path), layout.header, [*wanted, *as_text])
+    decimal = dialect.decimal or _decimal_mark(head, layout)
+    frame = pd.read_csv(
+        body.content,
+        sep=layout.delimiter,
+        names=names,
+        usecols=range(len(names)),
+        dtype={name: str for name in names if name in as_text},
+        # Where a semicolon file leaves its mark open, 1.234 must stay text, to be looked at.
+        decimal="," if decimal == COMMA or (not decimal and layout.delimiter == ";") else ".",
+        na_values=["", *dialect.missing],
+        keep_default_na=False,
+        skipinitialspace=True,
+        low_memory=False,
+    )
+    return Table(str(path), frame.set_axis(np.array(body.lines)), dialect, "line", decimal)
+
+
+def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _candidates(head: list[str]) -> Iterator[_Layout]:
+    for delimiter in DELIMITERS:
+        with suppress(csv.Error):
+            records = _records(head, delimiter)
+            for cells in records:
+                yield _Layout(delimiter, cells, records.line_num)
+
+
+def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Layout:
+    """The first row with the most of the wanted names, and of those the fullest."""
+    names = set(map(plain_name, wanted))
+
+    def fit(layout: _Layout) -> tuple[int, bool, int]:
+        found = len(names & set(map(plain_name, layout.header)))
+        words = sum(bool(re.match(r"[^\W\d]", cell)) for cell in layout.header)
+        return found, len(layout.header) > 1, sum(map(bool, layout.header)) if found else words
+
+    if not "".join(head).strip():
+        raise InputError(f"{path} is empty")
+    layout = max(_candidates(head), key=fit)
+    numbers = any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in layout.header)
+    if not fit(layout)[0] or (numbers and not any(map(str.isalpha, "".join(wanted)))):
+        problem = no_such_column(str(path), wanted[0], layout.header)
+        raise InputError(problem + ". If it has no header, set data.header=false" * numbers)
+    return layout
+
+
+def _numbered(head: list[str]) -> _Layout:
+    first = next((line for line in head if line.strip()), "")
+    delimiter = next((each for each in DELIMITERS if each in first), ",")
+    cells: list[str] = next(_records([first], delimiter), [])
+    return _Layout(delimiter, [str(at) for at in range(len(cells))], 0)
+
+
+def _decimal_mark(head: list[str], layout: _Layout) -> str | None:
+    cells = itertools.chain.from_iterable(_records(head[layout.header_line :], layout.delimiter))
+    texts = pd.Series(list(itertools.islice(cells, HEAD_CELLS)), dtype="string")
+    shown, unclear = decimal_marks(texts)
+    if not shown and layout.delimiter != ";" and texts[unclear].str.contains(r"\.").any():
+        return POINT
+    return shown.pop() if len(shown) == 1 else None
+
+
+class _Body:
+    """The lines that are rows of the table. pandas would pad a short one, and count no lines."""
+
+    def __init__(self, path: Path, layout: _Layout) -> None:
+        self.path, self.layout = path, layout
+        self.content, self.lines = io.BytesIO(), array("q")
+        self._left_out: list[int] = []
+
+    def read(self, lines: Iterable[str]) -> None:
+        header, last = self.layout.header, (0, [""])
+        width = len(header)
+        for number, text, cells in self._records_with_text(lines):
+            blanks = cells.count("")
+            plain = len(cells) == width and blanks < width - 1 and cells != header
+            if plain or self._is_row(number, cells, len(cells) - blanks):
+                last = self.content.tell(), cells
+                if self.content.write(text.encode()) + last[0] > MAX_BYTES:
+                    raise InputError(f"{self.path} is over the limit of {MAX_BYTES >> 30} GiB")
+                self.lines.append(number)
+        if self._ends_in_a_total(last[1]):
+            self.content.truncate(last[0])
+            self._left_out.append(self.lines.pop())
+        if not self.lines:
+            raise InputError(f"{self.path} has no rows")
+        if self._left_out:
+            numbers = some_of([str(number) for number in self._left_out])
+            log.warning("%s: left out, as a note, a header or a total: line %s", self.path, numbers)
+        self.content.seek(0)
+
+    def _ends_in_a_total(self, cells: list[str]) -> bool:
+        first = next(filter(None, cells), "").strip()
+        return bool(_TOTAL.fullmatch(first)) and self.content.getvalue().count(first.encode()) == 1
+
+    def _records_with_text(self, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str]]]:
+        """Each record's first line, its text and its cells. A quoted cell may span lines."""
+        pending: list[str] = []
+        number = self.layout.header_line + 1
+
+        def remembered() -> Iterator[str]:
+            rest = itertools.islice(lines, self.layout.header_line, None)
+            for line in reading_bar(rest, self.path):
+                pending.append(line)
+                yield line
+
+        try:
+            for cells in _records(remembered(), self.layout.delimiter, strict=True):
+                yield number, "".join(pending), cells
+                number += len(pending)
+                pending.clear()
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {number}: a quote is amiss ({error})") from None
+
+    def _is_row(self, number: int, cells: list[str], filled: int) -> bool:
+        header = self.layout.header
+        if not filled or not "".join(cells).strip():
+            return False
+        is_note = filled == 1 and (len(header) > 2 or len(cells) < len(header))
+        if cells == header or is_note:
+            self._left_out.append(number)
+            return False
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            raise InputError(
+                f"{self.path}, line {number}: it has {len(cells)} cells, and the header has "
+                f"{len(header)}"
+            )
+        return True

@@ -1,0 +1,88 @@
+"""Predict with a finished run's model, and write the result as CSV."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from noisebatch.config.startup import preload
+from noisebatch.errors import InputError, NoisebatchError, naming_memory_errors
+from noisebatch.formats.files import atomic_write
+
+READING: dict[str, dict[str, object]] = {
+    "data.decimal": {"point": "point", "comma": "comma"},
+    **{
+        f"data.{key}": {"true": True, "false": False}
+        for key in ("day_first", "header", "check_indices")
+    },
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m noisebatch.predict",
+        description=__doc__,
+        epilog=f"Files are read as the run's were. Among the inputs, {', '.join(READING)} or "
+        "data.encoding, followed by =VALUE, changes that.",
+    )
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN_DIR", help="the folder of a finished run")
+    add(
+        "inputs", nargs="+", metavar="INPUT", help="images, folders, tables, svmlight or text files"
+    )
+    add("--out", type=Path, metavar="FILE", help="where to write (default: standard output)")
+    add("--weights", choices=["best", "last"], help="default: those of the run's final figures")
+    return parser
+
+
+def _reading_settings(words: Sequence[str]) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    for key, _, value in (word.partition("=") for word in words):
+        if key != "data.encoding" and value not in READING.get(key, ()):
+            raise InputError(f"{key}={value} is not a setting of predict; see --help")
+        settings[key.removeprefix("data.")] = READING.get(key, {}).get(value, value)
+    return settings
+
+
+def _predict(args: argparse.Namespace) -> None:
+    words = [word for word in args.inputs if word.startswith("data.") and "=" in word]
+    paths, changes = [Path(w) for w in args.inputs if w not in words], _reading_settings(words)
+    if not paths:
+        raise InputError("name a file or a folder to predict")
+    # Imported here so that --help does not wait for torch.
+    preload("noisebatch.prediction.output")
+    from noisebatch.prediction.files import read_inputs
+    from noisebatch.prediction.model import load_model
+    from noisebatch.prediction.output import write_predictions
+
+    model = load_model(args.run, args.weights)
+    if args.out and args.out.exists():
+        with args.out.open("rb") as earlier:
+            if earlier.read(5) not in (b"", b"file,") or any(map(args.out.samefile, paths)):
+                raise InputError(f"--out: {args.out} holds something other than predictions")
+    inputs = read_inputs(paths, model.spec, model.settings["data"] | changes)
+    with atomic_write(args.out) if args.out else nullcontext(sys.stdout.buffer) as file:
+        count = write_predictions(model, inputs, file)
+        file.flush()
+    if args.out:
+        print(f"Wrote {count:,} predictions to {args.out}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with naming_memory_errors():
+            _predict(_parser().parse_intermixed_args(argv))
+    except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (NoisebatchError, OSError) as error:
+        print("error:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
