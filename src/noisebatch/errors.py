@@ -1,5 +1,6 @@
 """Errors whose message is all that a user needs, and the requirements on values that raise them."""
 
+import logging
 import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -60,6 +61,20 @@ def naming_memory_errors() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemory(f"the model or the data does not fit in memory: {error}") from error
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Write our warnings to standard error. Hydra's handler would mix them with the results."""
+    log, handler = logging.getLogger("noisebatch"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
 
 
 class Requirement(NamedTuple):

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from noisebatch.config.startup import preload
-from noisebatch.errors import InputError, NoisebatchError, naming_memory_errors
+from noisebatch.errors import InputError, NoisebatchError, naming_memory_errors, showing_warnings
 from noisebatch.formats.files import atomic_write
 
 READING: dict[str, dict[str, object]] = {
@@ -72,7 +72,7 @@ def _predict(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        with naming_memory_errors():
+        with naming_memory_errors(), showing_warnings():
             _predict(_parser().parse_intermixed_args(argv))
     except BrokenPipeError:  # as after `| head`; Python would complain again as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -105,8 +105,8 @@ def test_streamed_images_train_exactly_as_those_in_memory(tmp_path, train):
     torch.testing.assert_close(model(pixels), model(files))
     torch.testing.assert_close(model(pixels / 255), model(files))
     assert model.predict(np.array(files, str)) == model.classes
-    for wrong in ([], list(pixels)):
-        with pytest.raises(InputError, match="expected a list of files"):
+    for wrong, message in (([], "no example"), (list(pixels), "expected a list of files")):
+        with pytest.raises(InputError, match=message):
             model(wrong)
 
 

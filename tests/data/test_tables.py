@@ -76,6 +76,7 @@ SAVED = {
     "thousands": changed("size", "{:,.2f}".format),
     "euros": changed("size", lambda v: f"{v:,.2f} €".translate({44: ".", 46: ","}), sep=";"),
     "accounts": changed("size", lambda v: f"${v}" if v > 0 else f"(${-v})"),
+    "units": changed("size", "{} m²".format),
     "percent": changed("rooms", lambda v: f"{100 * v}%"),
     "TRUE": changed("lift", lambda v: str(v).upper()),
     "combining accents": CLEAN.replace("ö", "o\u0308"),
@@ -135,7 +136,11 @@ REFUSED = {
     "line 9: 'x' in the column kind is not a number": with_cell("rooms", 7, "x").rename(
         columns={"rooms": "kind", "kind": "other"}
     ),
-    "neither classes nor numbers": FRAME.assign(kind=FRAME["size"].map("{} kg".format)),
+    "neither classes nor numbers": FRAME.assign(kind=FRAME["size"].map("no. {}".format)),
+    "have the unit kg": FRAME.assign(kind=FRAME["size"].map("{} kg".format)),
+    "line 2: '5 ft2' in the column size is not a number of m2": FRAME.assign(
+        size=["5 ft2", *FRAME["size"][1:].map("{} m2".format)]
+    ),
     "from 0 to 11, .*data.task": FRAME.assign(kind=np.arange(60) % 12),
     "no column to predict kind from": FRAME[["kind"]],
 }
@@ -196,6 +201,11 @@ def test_identifiers_are_left_out_with_a_warning(tmp_path, caplog):
     assert "identifier" in caplog.text and "n, userId, who" in caplog.text
     found = kinds(load(tmp_path, frame, numeric=["n"], categorical=["rooms"], ignore=["size"]))
     assert (found["n"], found["rooms"], found["size"]) == ("number", "category", "ignored")
+
+
+def test_two_spellings_of_a_category_are_named(tmp_path, caplog):
+    load(tmp_path, with_cell("town", 7, "KÖLN."))
+    assert "'KÖLN.'" in caplog.text and "'Köln'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,6 @@ def test_a_hash_in_a_label_is_not_a_comment(tmp_path):
     assert data.rows[0].toarray().tolist() == [[1, 3], [-1, 0], [0, 0]]
 
 
-def test_labels_that_never_repeat_are_not_taken_for_classes_in_silence(tmp_path, caplog):
-    (path := tmp_path / "rows").write_text("100 1:1\n250 1:2\n310 1:3\n")
-    read_svmlight([path])
-    assert "data.task" in caplog.text
+def test_labels_that_never_repeat_are_not_taken_for_classes(tmp_path):
+    (path := tmp_path / "rows").write_text("".join(f"{150 * n} 1:{n}\n" for n in range(12)))
+    assert read_svmlight([path]).classes is None

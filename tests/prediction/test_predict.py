@@ -1,5 +1,6 @@
 """From a finished run to CSV, and the loaded model's `predict_proba`."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from support.runs import BLOBS
 
 import noisebatch
 from noisebatch.errors import InputError
+from noisebatch.predict import main
 
 TABLE = "data=table data.path=homes.csv model.widths=[16] optimizer.lr=0.03 budget.steps=80"
 
@@ -54,7 +56,7 @@ def test_a_table_to_amounts_in_their_own_units(train, predict, homes):
         noisebatch.load_model(run.folder).predict_proba(homes)
 
 
-def test_faulty_input_is_one_line_and_loses_nothing(train, predict, homes, caplog):
+def test_faulty_input_is_one_line_and_loses_nothing(train, predict, homes, capfd):
     run = train(f"{TABLE} data.target=kind budget.steps=2")
     for content, message in {
         "size,town\n1,Bonn\n": "no column price",
@@ -72,9 +74,9 @@ def test_faulty_input_is_one_line_and_loses_nothing(train, predict, homes, caplo
     assert "not a run folder" in predict(".", "homes.csv", fails=True)
     Path("new.csv").write_text("size,town,price\n,Ulm,1\n")
     for _ in range(2):
-        predict(run.folder, "new.csv", "--out", "out.csv")
+        assert main([str(run.folder), "new.csv", "--out", "out.csv"]) == 0
     assert len(pd.read_csv("out.csv")) == 1
-    assert "nothing of Ulm" in caplog.text
+    assert re.match("warning: new.csv: .* town, .* nothing of Ulm", capfd.readouterr().err)
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def check_node(node: DictConfig, prefix: str) -> None:
         if isinstance(value, DictConfig):
             check_node(value, f"{prefix}{key}.")
         elif (requirement := field.metadata.get("requirement")) and value is not None:
-            for item in value if isinstance(value, ListConfig) else [value]:
+            for item in value if isinstance(value, list | ListConfig) else [value]:
                 requirement.check(**{prefix + key: item})
 
 

@@ -18,7 +18,13 @@ from noisebatch.config.arguments import given_values, is_sweep, quote, quoted_wh
 from noisebatch.config.check import unknown_key
 from noisebatch.config.inheritance import inherit_settings
 from noisebatch.config.store import TakesArguments
-from noisebatch.errors import InputError, NoisebatchError, Stopped, naming_memory_errors
+from noisebatch.errors import (
+    InputError,
+    NoisebatchError,
+    Stopped,
+    naming_memory_errors,
+    showing_warnings,
+)
 from noisebatch.runs.folder import RunFolder
 
 _EXPECTED = (NoisebatchError, HydraException, OmegaConfBaseException, OSError)
@@ -73,7 +79,8 @@ def hydra_job() -> Iterator[tuple[RunFolder, list[str]]]:
     job = HydraConfig.get()
     folder = RunFolder(Path(job.runtime.output_dir))
     try:
-        with naming_memory_errors(), chdir(job.runtime.cwd):  # undoes `hydra.job.chdir`
+        # The change of folder undoes `hydra.job.chdir`.
+        with naming_memory_errors(), showing_warnings(), chdir(job.runtime.cwd):
             yield folder, list(job.overrides.task)
     except Stopped as stop:
         if job.runtime.choices["hydra/launcher"] == "basic":

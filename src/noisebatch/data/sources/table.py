@@ -99,7 +99,7 @@ def _with_targets(table: Table, target: str, numbers: bool) -> Table:
     if len(absent := table.frame.index[~(present := has_target(table, target, numbers))]):
         message = "%s: %d rows have no %s, and are left out: %s %s"
         places = some_of(absent.astype(str).tolist())
-        log.warning(message, table.source, len(absent), target, table.unit, places)
+        log.warning(message, table.source, len(absent), target, table.counted_in, places)
     return table.rows(present)
 
 

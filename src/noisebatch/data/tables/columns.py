@@ -1,14 +1,18 @@
 """What each column of a table holds, judged from its cells and measured on its training rows."""
 
+import logging
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from noisebatch.data.order import Ids
-from noisebatch.formats.tables.cells import Floats, are_dates
+from noisebatch.formats.tables.cells import Floats, are_dates, lookalikes
 from noisebatch.formats.tables.table import Parsed, Table
+
+log = logging.getLogger("noisebatch")
 
 MOST_CATEGORIES = 1000
 NEARLY_ALL, SAMPLE = 0.9, 1000
@@ -26,6 +30,7 @@ class Column:
         kind: `number`, `date` or `category`; or, left out, `identifier`, `constant` or `ignored`.
         gaps: some training value is missing, so one more input says where one is.
         categories: each has an input of its own. "" stands for a missing cell.
+        unit: what may follow each number, such as mm.
     """
 
     name: str
@@ -34,6 +39,7 @@ class Column:
     std: float = 1.0
     gaps: bool = False
     categories: list[str] = field(default_factory=list)
+    unit: str = ""
 
     @property
     def is_used(self) -> bool:
@@ -46,9 +52,9 @@ class Column:
 
 def is_mostly_read(table: Table, name: str, parsed: Parsed) -> bool:
     """Whether the cells that could not be read look like slips, and not like categories."""
-    if not parsed.unread.any():
-        return True
     read = ~np.isnan(parsed.values)
+    if not (read.any() and parsed.unread.any()):
+        return bool(read.any())
     if parsed.unread.sum() <= max(1, (1 - NEARLY_ALL) * read.sum()) < read.sum():
         return True
     codes = table.texts(name)[0]
@@ -56,11 +62,19 @@ def is_mostly_read(table: Table, name: str, parsed: Parsed) -> bool:
     return words <= (1 - NEARLY_ALL) * numbers
 
 
-def measured(table: Table, name: str, kind: str, parsed: Parsed | None = None) -> Floats:
+def _parse(table: Table, column: Column) -> Parsed:
+    if column.kind == "date":
+        return table.dates(column.name)
+    return table.numbers(column.name, column.unit)
+
+
+def measured(table: Table, column: Column, parsed: Parsed | None = None) -> Floats:
     """A column of numbers or dates, which is NaN where one is missing."""
-    values, unread = parsed or (table.dates(name) if kind == "date" else table.numbers(name))
-    table.refuse(name, unread, f"is not a {kind}; correct it, or add it to data.missing")
-    table.refuse(name, np.isinf(values), "is not finite; correct it, or add it to data.missing")
+    values, unread = parsed or _parse(table, column)
+    wanted = f"a {column.kind} of {column.unit}" if column.unit else f"a {column.kind}"
+    advice = "correct it, or add it to data.missing"
+    table.refuse(column.name, unread, f"is not {wanted}; {advice}")
+    table.refuse(column.name, np.isinf(values), f"is not finite; {advice}")
     return values
 
 
@@ -68,15 +82,17 @@ def describe_column(table: Table, name: str, training: Ids, kind: str | None = N
     """`kind` is what the user says that it is, if anything."""
     if kind == "ignored":
         return Column(name, kind)
-    if kind != "category":
-        form = "date" if _is_dated(table, name) else "number"
-        parsed = table.dates(name) if form == "date" else table.numbers(name)
-        if kind or (is_mostly_read(table, name, parsed) and not np.isnan(parsed.values).all()):
-            values = measured(table, name, form, parsed)
-            if not kind and form == "number" and _counts_rows(name, values):
-                return Column(name, "identifier")
-            return _standardised(name, form, values[training])
-    return _categorical(table, name, training)
+    if kind == "category":
+        return _categorical(table, name, training)
+    dated = _is_dated(table, name)
+    column = Column(name, "date") if dated else Column(name, "number", unit=table.unit_of(name))
+    parsed = _parse(table, column)
+    if not (kind or column.unit or is_mostly_read(table, name, parsed)):
+        return _categorical(table, name, training)
+    values = measured(table, column, parsed)
+    if not (kind or dated) and _counts_rows(name, values):
+        return Column(name, "identifier")
+    return _standardised(column, values[training])
 
 
 def _is_dated(table: Table, name: str) -> bool:
@@ -95,12 +111,13 @@ def _counts_rows(name: str, values: Floats) -> bool:
     return bool(in_sequence or (named and len(np.unique(values)) >= NEARLY_ALL * len(values)))
 
 
-def _standardised(name: str, kind: str, values: Floats) -> Column:
+def _standardised(column: Column, values: Floats) -> Column:
     known = values[~np.isnan(values)]
     gaps, varies = len(known) < len(values), len(known) and known.min() < known.max()
     if not len(known) or not (gaps or varies):
-        return Column(name, "constant")
-    return Column(name, kind, float(known.mean()), float(known.std()) if varies else 1.0, gaps)
+        return Column(column.name, "constant")
+    std = float(known.std()) if varies else 1.0
+    return replace(column, mean=float(known.mean()), std=std, gaps=gaps)
 
 
 def _categorical(table: Table, name: str, training: Ids) -> Column:
@@ -112,6 +129,9 @@ def _categorical(table: Table, name: str, training: Ids) -> Column:
         return Column(name, "constant")
     if filled.sum() >= FEW_ROWS and (filled == 1).sum() >= NEARLY_ALL * filled.sum():
         return Column(name, "identifier")
+    if alike := lookalikes(pd.Series(texts[:-1], dtype="string")):
+        message = "%s: in the column %s, %s count as different categories; spell them alike if not"
+        log.warning(message, table.source, name, " and ".join(map(repr, alike)))
     repeated = sorted((-counts[at], texts[at]) for at in np.flatnonzero(counts > 1))
     kept = sorted(text for _, text in repeated[:MOST_CATEGORIES])
     return Column(name, "category", categories=kept) if kept else Column(name, "identifier")

@@ -45,7 +45,7 @@ def encode(table: Table, columns: Sequence[Column], warn: bool = True) -> Encode
     width = sum(1 + column.gaps for column in numeric)
     numbers, filled = np.empty((width, len(table)), np.float32), 0
     for column in numeric:
-        values = measured(table, column.name, column.kind)
+        values = measured(table, column)
         numbers[filled] = np.nan_to_num((values - column.mean) / column.std)
         if column.gaps:
             numbers[filled + 1] = np.isnan(values)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from noisebatch.data.tables.columns import FEW_ROWS, is_mostly_read, measured
+from noisebatch.data.tables.columns import FEW_ROWS, Column, is_mostly_read, measured
 from noisebatch.errors import InputError
 from noisebatch.formats.labels import FEW_CLASSES, Verdict, class_names, judge_labels
+from noisebatch.formats.tables.cells import lookalikes
 from noisebatch.formats.tables.table import Table
 
 
@@ -24,6 +26,11 @@ def are_numbers(table: Table, target: str, task: str) -> bool:
     """Codes such as 007 are words."""
     if task == "regression" or table.holds_numbers(target):
         return True
+    if task == "auto" and (unit := table.unit_of(target)):
+        raise InputError(
+            f"data.target: the numbers in {target} have the unit {unit}; remove it or, if they "
+            "are classes, set data.task=classification"
+        )
     parsed = table.numbers(target)
     if np.isnan(parsed.values).all() or table.texts(target)[1].str.fullmatch(r"0\d+").any():
         return False
@@ -32,7 +39,9 @@ def are_numbers(table: Table, target: str, task: str) -> bool:
 
 def has_target(table: Table, target: str, numbers: bool) -> NDArray[np.bool_]:
     present = (
-        ~np.isnan(measured(table, target, "number")) if numbers else table.texts(target)[0] >= 0
+        ~np.isnan(measured(table, Column(target, "number")))
+        if numbers
+        else table.texts(target)[0] >= 0
     )
     if not present.any():
         raise InputError(f"data.target: in {table.source}, the column {target} is empty")
@@ -70,13 +79,11 @@ def _words(table: Table, target: str) -> NDArray[Any]:
 def _second_look(target: str, values: NDArray[Any]) -> Verdict | None:
     """In a table, many whole numbers are more often ages or counts than classes."""
     if values.dtype.kind != "f":
-        spellings: dict[str, str] = {}
-        for word in values.tolist():
-            if (other := spellings.setdefault(word.casefold(), word)) != word:
-                raise InputError(
-                    f"data.target: {target} has both {other} and {word}; spell them alike or, if "
-                    "they are two classes, set data.task=classification"
-                )
+        if alike := lookalikes(pd.Series(values, dtype="string")):
+            raise InputError(
+                f"data.target: {target} has both {alike[0]} and {alike[1]}; spell them alike or, "
+                "if they are two classes, set data.task=classification"
+            )
     elif len(values) > FEW_CLASSES:
         if values[0] in (0, 1) and (np.diff(values) == 1).all():
             raise InputError(

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 POINT, COMMA = "point", "comma"
 NO_NUMBER = ("-", "–", "—", ".", "na", "n/a", "nan", "none", "null")
+MANY_AMOUNTS = 20  # fewer, as in "36 months" or "2nd", do as well as categories
 
 _DECORATION = "[\\s\u00a0\u202f\u2009'’$€£¥₹%]"
+_WITH_UNIT = r"^[-+−]?[\d.,]*\d\s?([^\d\s.,%][^\d\s]{0,9}[23]?)$"
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DAY_AND_MONTH = r"^(\d\d?)[./-](\d\d?)[./-](?:\d{4}|\d\d)(?:[ T,].*)?$"
 _DATE = (
@@ -48,6 +50,19 @@ def parse_numbers(texts: "pd.Series[str]", mark: str) -> Floats:
     bare = bare.where(_are_numbers(bare, mark)).str.replace("," if mark == POINT else ".", "")
     values = bare.str.replace(",", ".").astype(float).to_numpy()
     return np.where(texts.str.endswith("%"), values / 100, values)
+
+
+def unit_of(texts: "pd.Series[str]") -> str:
+    """The word that follows most of the numbers, as in 39.1 mm, or else ""."""
+    units = texts.str.extract(_WITH_UNIT)[0].value_counts()
+    common = units.index[units >= max(MANY_AMOUNTS, len(texts) / 2)]
+    return str(common[0]) if len(common) else ""
+
+
+def lookalikes(texts: "pd.Series[str]") -> list[str]:
+    """The first few that differ only in case, width or a last full stop, if any do."""
+    plain = texts.str.normalize("NFKC").str.casefold().str.removesuffix(".")
+    return texts[plain.isin(plain[plain.duplicated()][:1])].tolist()
 
 
 def are_dates(texts: "pd.Series[str]") -> NDArray[np.bool_]:

@@ -17,6 +17,7 @@ from noisebatch.formats.tables import cells
 from noisebatch.formats.tables.cells import Floats
 
 MAX_COLUMNS = 100_000
+UNIT_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,15 @@ class Table:
     """Cells as pandas read them, and what is known of their source.
 
     Attributes:
-        frame: its index is each row's place in the source, counted in `unit`s.
+        frame: its index is each row's place in the source.
+        counted_in: what such a place is called.
         decimal: the mark that the source's numbers show, if they show one.
     """
 
     source: str
     frame: pd.DataFrame
     dialect: Dialect
-    unit: str = "row"
+    counted_in: str = "row"
     decimal: str | None = cells.POINT
 
     def __len__(self) -> int:
@@ -91,7 +93,7 @@ class Table:
         return self if kept.all() else replace(self, frame=self.frame[kept])
 
     def place(self, row: int) -> str:
-        return f"{self.source}, {self.unit} {self.frame.index[row]}"
+        return f"{self.source}, {self.counted_in} {self.frame.index[row]}"
 
     def refuse(self, name: str, wrong: NDArray[np.bool_], problem: str) -> None:
         """Name the first cell that is wrong, if any is."""
@@ -111,11 +113,16 @@ class Table:
         merged, distinct = pd.factorize(texts.mask(texts.isin(["", *self.dialect.missing])))
         return np.append(merged, -1)[codes], pd.Series(distinct, dtype="string")
 
-    def numbers(self, name: str) -> Parsed:
+    def unit_of(self, name: str) -> str:
+        return "" if self.holds_numbers(name) else cells.unit_of(self.texts(name)[1][:UNIT_SAMPLE])
+
+    def numbers(self, name: str, unit: str = "") -> Parsed:
+        """Each may be followed by the `unit`."""
         if self.holds_numbers(name):
             values = self.frame[name].to_numpy(float, na_value=np.nan)
             return Parsed(values, np.zeros(len(self), bool))
         codes, texts = self.texts(name)
+        texts = texts.str.removesuffix(unit) if unit else texts
         shown, unclear = cells.decimal_marks(texts)
         mark = self.dialect.decimal or (min(shown) if len(shown) == 1 else self.decimal)
         if mark is None:
