@@ -4,6 +4,8 @@ _target_: noisebatch.data.sources.image_folder.load
 path: ???
 # Whether the folders at the top are `classes` or `splits`. auto refuses where it cannot tell.
 layout: auto
+# Files and folders to leave out, by their paths within `path`.
+ignore: []
 # null: the pretrained model's.
 image_size: ${if_in:${model.name},timm,null,32}
 # How an image becomes square: squash and pad keep all of it, and crop keeps its centre.

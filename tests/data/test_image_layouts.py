@@ -93,6 +93,15 @@ def test_all_that_is_left_out_is_named(tmp_path, caplog):
         assert name in caplog.text
 
 
+def test_what_is_to_be_ignored_is_not_looked_at(tmp_path, caplog):
+    make(tmp_path, ["cat", "dog", "drafts"])
+    (tmp_path / "owl").symlink_to(tmp_path / "unplugged")
+    assert load(tmp_path, ignore=["owl", "drafts/", "cat/0.png"]).counts == [4, 5]
+    assert not caplog.text
+    with pytest.raises(InputError, match=r"data\.ignore: .* has no draft$"):
+        load(tmp_path, ignore=["draft"])
+
+
 def test_a_run_says_what_it_read(tmp_path, train):
     make(tmp_path / "photos", pets("train", "test"))
     lines = train("data=image_folder data.path=photos data.val_fraction=0.2 budget.steps=1").stdout

@@ -1,8 +1,10 @@
 """What earlier versions stored. Never regenerate it: a new format adds its own."""
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -41,6 +43,20 @@ def test_they_resume_load_and_report(stored, train, tmp_path):
     torch.testing.assert_close(loaded, resumed.weights, rtol=rtol, atol=atol)
     again = train(f"resume={finished.folder}", folder=finished.folder)
     assert again.summary["val_loss"] == pytest.approx(resumed.summary["val_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["photos", "amounts"])
+def test_they_keep_the_preprocessing_that_they_were_trained_with(name, train, predict):
+    """Long and dim 16-bit images, and real targets, which a new run would each treat otherwise."""
+    runs = shutil.copytree(STORED / "format1" / name, Path("runs"))
+    inputs, outputs = json.loads((runs / "outputs.json").read_text()).values()
+    later = train(f"init_from={runs}/finished optimizer.lr=1e-30")
+    for folder in (runs / "finished", later.folder):
+        given = noisebatch.load_model(folder)(np.array(inputs))
+        np.testing.assert_allclose(given.detach(), outputs, rtol=1e-5)
+    if name == "amounts":  # its features count from 0, which format 1 did not store
+        rows = predict(runs / "finished", runs / "rows.svm")[:3]
+        np.testing.assert_allclose([[float(row["prediction"])] for row in rows], outputs)
 
 
 def test_format_1_has_every_controller_and_optimizer():

@@ -93,7 +93,7 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
     "Download": dict(IMAGES, path=TEXT.or_null, cache=TEXT),
     "ImageFolder": dict(IMAGES, path=TEXT, image_size=between(1, 4096).or_null, memory_gb=SIZE)
     | {"cache": TEXT.or_null, "workers": WORKERS, "layout": one_of("auto classes splits")}
-    | {"fit": one_of("squash pad crop"), "levels": ANY},
+    | {"fit": one_of("squash pad crop"), "levels": ANY, "ignore": TEXTS},
     "Text": dict(DATA, path=TEXT, context=WIDTH, encoding=TEXT),
     "Svmlight": dict(DATA, **FILES, val_path=TEXT.or_null, scale_targets=FLAG.or_null),
     "Table": dict(DATA, path=TEXT, target=TEXT, val_path=TEXT.or_null, test_path=TEXT.or_null)

@@ -4,6 +4,7 @@ Format 1 named modules in its settings, keyed a checkpoint's parts by their clas
 several estimates of the noise scale. Format 2 stores only names that no move of code can change.
 """
 
+import os
 import re
 import zipfile
 from contextlib import suppress
@@ -20,6 +21,8 @@ _OPTIONS = {"stronglyconvex": "strongly_convex", "sparse": "svmlight"}
 _CALLBACKS = {"BatchResizer": "noise", "Recorder": "recorder", "Checkpointer": "checkpointer"}
 _FILTER = ("inverse", "state_variance", "residual_variance", "mean_innovation", "recent_variance")
 _DECODING = {"fit": "crop", "levels": "top_byte"}
+_SPLITS = (("train", "training"), ("val", "valid", "validation"), ("test", "testing"))
+_IMAGE_NAME = re.compile(r"(?is).*\.(jpe?g|jpe|jfif|png|bmp|gif|webp|avif|heic|tiff?|p[pgb]m)")
 _AVERAGES = ("mean_variance", "mean_signal")
 
 
@@ -66,7 +69,7 @@ def _add_training_settings(settings: Stored) -> None:
     if data.get("name") in ("custom", "svmlight"):
         data["scale_targets"] = None
     if data.get("name") == "image_folder":
-        data.update(_DECODING, layout="auto")
+        data.update(_DECODING, layout="auto", ignore=[])
     if data.get("name") == "custom":
         data.update(allow_nan=False, collate_fn=None, target_key=None, ignore_keys=[])
 
@@ -82,6 +85,7 @@ def settings_as_trained(settings: Stored, spec: Stored) -> Stored:
     if data["name"] == "image_folder":
         at_the_top = all(Path(data["path"], name).is_dir() for name in spec["classes"])
         data["layout"] = "classes" if at_the_top else "splits"
+        data["ignore"] = _passed_over(Path(data["path"]), at_the_top)
     if data["name"] == "svmlight":
         data.update(task="classification" if spec["classes"] else "regression", check_indices=False)
     if data["name"] == "custom":
@@ -89,6 +93,16 @@ def settings_as_trained(settings: Stored, spec: Stored) -> Stored:
     if "scale_targets" in data:
         data["scale_targets"] = False
     return settings | {"data": data, "keep_modes": True}
+
+
+def _passed_over(root: Path, has_classes: bool) -> list[str]:
+    """What format 1 did not read of an image folder."""
+    tops = {path.name.lower(): path for path in root.glob("*/")}
+    splits = [next((tops[name] for name in names if name in tops), None) for names in _SPLITS]
+    paths = [] if has_classes else [path for path in root.glob("*") if path not in splits]
+    for folder, _, files in os.walk(root, followlinks=True):
+        paths += [Path(folder, name) for name in files if not _IMAGE_NAME.fullmatch(name)]
+    return [str(path.relative_to(root)) for path in paths]
 
 
 def current_spec(stored: Stored, source: object) -> Stored:

@@ -35,6 +35,10 @@ class Folder:
     own: list[Entry] = field(default_factory=list)
     folders: dict[str, "Folder"] = field(default_factory=dict)
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.own or self.folders)
+
     def images(self) -> Iterator[Entry]:
         """All of them, at any depth, in order of name."""
         items: list[tuple[str, Iterable[Entry]]] = [(_name(entry), [entry]) for entry in self.own]
@@ -43,29 +47,31 @@ class Folder:
             yield from entries
 
 
-def scan(root: Path) -> Folder:
-    """The tree of images under a folder. A warning names whatever else is there."""
+def scan(root: Path, ignore: Iterable[str] = ()) -> Folder:
+    """The tree of images under a folder. A warning names whatever else is there, but `ignore`."""
     others: list[str] = []
-    folder = _scan(root, others)
+    folder = _scan(root, {str(root / path) for path in ignore}, others)
     if others:
         names = some_of([os.path.relpath(path, root) for path in others])
         log.warning("%s: left out, since Pillow finds no image there: %s", root, names)
     return folder
 
 
-def _scan(path: Path, others: list[str]) -> Folder:
+def _scan(path: Path, ignored: set[str], others: list[str]) -> Folder:
     try:
         entries = [e for e in os.scandir(path) if e.name[0] != "." and e.name not in SYSTEM_FILES]
     except OSError as error:
         raise InputError(f"cannot list {path}: {error.strerror}") from error
     folder = Folder(path)
     for entry in sorted(entries, key=_name):
+        if entry.path in ignored:
+            continue
         if entry.is_symlink():
             _check_link(Path(entry))
         within: list[str] = []
         if entry.is_file() and _is_image(entry):
             folder.own.append(entry)
-        elif entry.is_dir() and ((inner := _scan(Path(entry), within)).own or inner.folders):
+        elif entry.is_dir() and (inner := _scan(Path(entry), ignored, within)).has_images:
             folder.folders[_name(entry)] = inner
             others += within
         else:

@@ -1,6 +1,8 @@
 """A folder of class folders, with or without `train/`, `val/` and `test/` above them."""
 
+import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -36,10 +38,13 @@ def load(
     cache: str | None = None,
     *,
     layout: str = "auto",
+    ignore: Sequence[str] = (),
     fit: str = "squash",
     levels: Levels = None,
 ) -> Splits:
-    folders = split_folders(scan(Path(path)), layout)
+    if absent := [each for each in ignore if not os.path.lexists(Path(path, each))]:
+        raise InputError(f"data.ignore: {path} has no {absent[0]}")
+    folders = split_folders(scan(Path(path), ignore), layout)
     classes = list(folders[0].folders)
     if len(classes) < 2:
         raise InputError(

@@ -38,11 +38,10 @@ def are_numbers(table: Table, target: str, task: str) -> bool:
 
 
 def has_target(table: Table, target: str, numbers: bool) -> NDArray[np.bool_]:
-    present = (
-        ~np.isnan(measured(table, Column(target, "number")))
-        if numbers
-        else table.texts(target)[0] >= 0
-    )
+    if numbers:
+        present = ~np.isnan(measured(table, Column(target, "number")))
+    else:
+        present = table.texts(target)[0] >= 0
     if not present.any():
         raise InputError(f"data.target: in {table.source}, the column {target} is empty")
     return present

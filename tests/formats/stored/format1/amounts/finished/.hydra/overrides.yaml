@@ -1,0 +1,11 @@
+- data=svmlight
+- data.path=runs/rows.svm
+- data.val_fraction=0.2
+- model=mlp
+- model.widths=[4]
+- optimizer.lr=0.001
+- budget.steps=10
+- evaluation.times=2
+- device=cpu
+- device.precision=64
+- progress_bar=false

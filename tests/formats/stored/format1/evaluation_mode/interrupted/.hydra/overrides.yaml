@@ -1,0 +1,10 @@
+- data=custom
+- data._target_=own.labelled
+- +data.labels=[0,1]
+- model=custom
+- model._target_=own.Pretrained
+- budget.steps=10
+- evaluation.times=2
+- device=cpu
+- device.precision=64
+- progress_bar=false

@@ -1,0 +1,10 @@
+- data=image_folder
+- data.path=runs/photos
+- data.image_size=4
+- model=mlp
+- model.widths=[4]
+- budget.steps=10
+- evaluation.times=2
+- device=cpu
+- device.precision=64
+- progress_bar=false
