@@ -47,6 +47,15 @@ def test_a_table_to_classes(train, predict, homes):
     np.testing.assert_allclose(chances.sum(1), 1)
 
 
+@pytest.mark.parametrize(("longest", "unit", "spent"), [(240, "steps", 30), (239, "samples", 2400)])
+def test_a_table_needs_only_its_target(train, homes, monkeypatch, longest, unit, spent):
+    monkeypatch.setattr("noisebatch.training.budget.TABLE_STEPS", 30)
+    monkeypatch.setattr("noisebatch.training.budget.LONG_TABLE", longest)
+    run = train("data=table data.path=homes.csv data.target=kind")
+    assert run.summary[unit] == spent and run.summary["test_accuracy"] > 0.9
+    assert run.stderr.startswith("warning: ") and "identifier" in run.stderr
+
+
 def test_a_table_to_amounts_in_their_own_units(train, predict, homes):
     run = train(f"{TABLE} data.target=price data.ignore=[kind] data.test_path=homes.csv")
     errors = [float(row["prediction"]) for row in predict(run.folder, "homes.csv")] - homes.price

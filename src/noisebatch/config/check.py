@@ -13,7 +13,6 @@ from noisebatch.config.build import Settings, built_in_target, factory
 from noisebatch.config.store import TakesArguments
 from noisebatch.errors import InputError
 
-DEFAULT_STEPS, TABLE_STEPS = 300, 2000
 FREE_ON_RESUME = ("device.chunk_size", "device.threads", "progress_bar")
 
 
@@ -34,8 +33,6 @@ def training_settings(config: DictConfig) -> Settings:
     """The same for a training run, with its defaults filled in and no module of ours named."""
     settings = checked_settings(config)
     data = settings["data"]
-    if not any(settings["budget"].values()):
-        settings["budget"]["steps"] = TABLE_STEPS if data["name"] == "table" else DEFAULT_STEPS
     if data["val_fraction"] + data["test_fraction"] >= 1:
         raise InputError("data.val_fraction and data.test_fraction must add up to less than 1")
     if (levels := data.get("levels")) not in (None, "top_byte") and not _is_range(levels):

@@ -6,6 +6,16 @@ from typing import Any
 
 from noisebatch.errors import InputError
 
+DEFAULT_STEPS = 300
+TABLE_STEPS, LONG_TABLE, TABLE_EPOCHS = 1000, 50_000, 10.0
+
+
+def default_limit(data: str, population: int | None) -> dict[str, float]:
+    """The budget of a run that names none. That of a table is meant to give a finished model."""
+    if data != "table":
+        return {"steps": DEFAULT_STEPS}
+    return {"epochs": TABLE_EPOCHS} if (population or 0) > LONG_TABLE else {"steps": TABLE_STEPS}
+
 
 @dataclass(frozen=True)
 class Spent:

@@ -16,6 +16,7 @@ from noisebatch.formats.migrations import FORMAT
 from noisebatch.runs.folder import RunFolder
 from noisebatch.tensors.ranks import ALONE, Ranks
 from noisebatch.training.assembly import build_learner
+from noisebatch.training.budget import default_limit
 from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer
 from noisebatch.training.callbacks.progress_bar import ProgressBar
 from noisebatch.training.callbacks.recorder import Recorder
@@ -65,6 +66,8 @@ class Run(Callback):
         self.resuming = overrides is None and folder.checkpoint.exists()
         earlier = EarlierRun.of(settings, folder if self.resuming else None)
         splits = build_splits(settings, earlier.spec if earlier else None)
+        if not any(settings["budget"].values()):
+            settings["budget"] |= default_limit(settings["data"]["name"], splits.train.size)
         seed_everything(settings["seed"], verbose=False)
         self.learner = build_learner(settings, splits, ranks, earlier)
         if not ranks.leads:  # dropout masks must differ
