@@ -24,8 +24,8 @@ penalty:
   l2: 0
   l1: 0
 
-# The run ends at the first limit that it reaches. With none named, that is 300 steps; for a
-# table, 1,000 steps or, above 50,000 training rows, 10 epochs.
+# The run ends at the first limit that it reaches. With none named, that is 300 steps, and for timm
+# also 5 epochs. For a table it is 1,000 steps or, above 50,000 training rows, 10 epochs.
 budget:
   steps: null
   samples: null

@@ -7,6 +7,7 @@ import numpy as np
 import own
 import pandas as pd
 import pytest
+import timm
 import torch
 from PIL import Image
 from support.runs import BLOBS
@@ -115,6 +116,15 @@ def test_a_timm_model_gets_the_images_that_it_expects(train, predict, photos):
     inputs = noisebatch.load_model(run.folder).preprocess(torch.ones(1, 3, 32, 32))
     torch.testing.assert_close(inputs, torch.full((1, 3, 32, 32), 0.45))
     assert "model.arch=nonesuch" in train(f"{command} model.arch=nonesuch", fails=True).stderr
+
+
+def test_a_pretrained_models_last_layer_is_fitted_first(train, photos, monkeypatch):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda arch, _, **sizes: create(arch, **sizes))
+    command = "data=image_folder data.path=photos data.image_size=32 model=timm"
+    run = train(f"{command} model.arch=test_resnet optimizer.lr=1e-12 freeze=[conv*,bn*,layer*]")
+    assert run.summary["samples"] == 5 * 16
+    assert run.column("loss")[0] < 0.1 and run.summary["test_accuracy"] == 1
 
 
 @pytest.mark.parametrize("last", [3, 5000], ids=["dense", "sparse"])

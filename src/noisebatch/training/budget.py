@@ -6,15 +6,18 @@ from typing import Any
 
 from noisebatch.errors import InputError
 
-DEFAULT_STEPS = 300
+DEFAULT_STEPS, TUNING_EPOCHS = 300, 5.0
 TABLE_STEPS, LONG_TABLE, TABLE_EPOCHS = 1000, 50_000, 10.0
 
 
-def default_limit(data: str, population: int | None) -> dict[str, float]:
-    """The budget of a run that names none. That of a table is meant to give a finished model."""
-    if data != "table":
-        return {"steps": DEFAULT_STEPS}
-    return {"epochs": TABLE_EPOCHS} if (population or 0) > LONG_TABLE else {"steps": TABLE_STEPS}
+def default_limit(settings: dict[str, Any], population: int | None) -> dict[str, float]:
+    """The budget of a run that names none."""
+    if settings["data"]["name"] == "table":
+        is_long = (population or 0) > LONG_TABLE
+        return {"epochs": TABLE_EPOCHS} if is_long else {"steps": TABLE_STEPS}
+    if settings["model"]["name"] == "timm" and population is not None:
+        return {"steps": DEFAULT_STEPS, "epochs": TUNING_EPOCHS}
+    return {"steps": DEFAULT_STEPS}
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def accelerator(device: Settings) -> str:
 
 
 def _quieten_libraries() -> None:
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    for name in ("lightning.pytorch", "lightning.fabric", "timm", "httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module=r"lightning\..*", category=FutureWarning)

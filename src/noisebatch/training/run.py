@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from noisebatch.config.build import Settings
+from noisebatch.data.module import ResizableData
 from noisebatch.errors import Diverged, InputError, OutOfMemory, Stopped
 from noisebatch.formats.files import write_json
 from noisebatch.formats.migrations import FORMAT
@@ -21,6 +22,7 @@ from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkp
 from noisebatch.training.callbacks.progress_bar import ProgressBar
 from noisebatch.training.callbacks.recorder import Recorder
 from noisebatch.training.host import accelerator, prepare_host
+from noisebatch.training.model.head import HEAD_BATCH, HEAD_IMAGES, fit_head
 from noisebatch.training.model.warm_start import EarlierRun
 from noisebatch.training.model.weights import save_tensors
 from noisebatch.training.reading import build_splits
@@ -67,7 +69,7 @@ class Run(Callback):
         earlier = EarlierRun.of(settings, folder if self.resuming else None)
         splits = build_splits(settings, earlier.spec if earlier else None)
         if not any(settings["budget"].values()):
-            settings["budget"] |= default_limit(settings["data"]["name"], splits.train.size)
+            settings["budget"] |= default_limit(settings, splits.train.size)
         seed_everything(settings["seed"], verbose=False)
         self.learner = build_learner(settings, splits, ranks, earlier)
         if not ranks.leads:  # dropout masks must differ
@@ -106,11 +108,23 @@ class Run(Callback):
         """Make the folder a run, now that the rehearsal has passed."""
         if self.ranks.leads:
             print("\n".join(opening_lines(self.learner.data.splits)), flush=True)
+        if self.settings["model"]["name"] == "timm" and not self.resuming:
+            self._fit_new_head()
         if self.overrides is not None and self.ranks.leads:
             data = self.learner.data
             spec = asdict(data.splits.spec) | {"fingerprints": data.fingerprints}
             write_json(self.folder.data_spec, {"format": FORMAT, **spec})
             self.folder.write_config(self.settings, self.overrides)
+
+    def _fit_new_head(self) -> None:
+        if not self.settings["model"]["pretrained"] or self.settings["init_from"] is not None:
+            return
+        weights = list(self.learner.model.parameters())
+        unsharded = ResizableData(self.learner.data.splits, self.settings["seed"])
+        images = unsharded.in_order("train", HEAD_BATCH, weights[0], HEAD_IMAGES)
+        fit_head(self.learner.model, images)
+        if self.ranks.count > 1:
+            self.ranks.follow_leader(weights)
 
     def fit(self) -> None:
         folder, trainer, resuming = self.folder, self._trainer(), self.resuming
