@@ -49,6 +49,8 @@ bench: $(INSTALLED)
 	$(BENCH)/monitored_jobs.py
 	$(BENCH)/step_costs.py $(CIFAR)
 	$(BENCH)/interfaces.py
+	$(BENCH)/own_data/accuracy.py
+	$(BENCH)/own_data/scaling.py
 	$(BENCH)/kills.py
 	$(BENCH)/tracking.py
 	$(BENCH)/controllers.py $(OUT)/controllers --fashion "$(FASHION)" $(if $(DATA),--cifar10 $(CIFAR))

@@ -42,8 +42,8 @@ evaluation:
   # first, and at least 512. all: every one.
   examples: auto
 
-# The best weights are those with the best validation `loss`, or `metric`.
-best_by: loss
+# The best weights are those with the best validation `loss`, or `metric` and then loss.
+best_by: ${if_in:${data.name},table,metric,loss}
 # End the run after this many validations without a new best.
 patience: null
 # What model.pt and the final figures use. auto: best with patience, a table or timm; else last.

@@ -11,5 +11,7 @@ model:
   _target_: noisebatch.models.pretrained.timm_model
   arch: resnet18.a1_in1k
   pretrained: true
+  # The statistics of a few new images would shift the features that the weights were made for.
+  freeze_batch_norm: ${.pretrained}
 controller:
   batch_size: 32

@@ -122,9 +122,10 @@ def test_a_pretrained_models_last_layer_is_fitted_first(train, photos, monkeypat
     create = timm.create_model
     monkeypatch.setattr(timm, "create_model", lambda arch, _, **sizes: create(arch, **sizes))
     command = "data=image_folder data.path=photos data.image_size=32 model=timm"
-    run = train(f"{command} model.arch=test_resnet optimizer.lr=1e-12 freeze=[conv*,bn*,layer*]")
+    run = train(f"{command} model.arch=test_resnet optimizer.lr=1e-12")
     assert run.summary["samples"] == 5 * 16
     assert run.column("loss")[0] < 0.1 and run.summary["test_accuracy"] == 1
+    assert run.weights["bn1.num_batches_tracked"] == 0
 
 
 @pytest.mark.parametrize("last", [3, 5000], ids=["dense", "sparse"])

@@ -28,6 +28,10 @@ def users_files(tmp_path, train):
             Image.fromarray(pixels).save(folder / f"{index}.png")
     (tmp_path / "notes.txt").write_text("the quick brown fox jumps over the lazy dog\n" * 40)
     (tmp_path / "rows.svm").write_text("".join(f"{i % 2} 1:{i % 7} 3:{i % 4}\n" for i in range(99)))
+    for name in ("homes.csv", "new_homes.csv"):
+        (tmp_path / name).write_text(
+            "rooms,price\n" + "".join(f"{i % 7},{i}.5\n" for i in range(40))
+        )
     train("data=image_folder data.path=photos budget.steps=2", folder=tmp_path / "outputs/photos")
 
 
@@ -35,9 +39,11 @@ def run_command(train, module, words):
     if module == "report":
         assert report.main(words) == 0
     elif module == "train" and "hydra/launcher" not in str(words):
-        places = [word for word in words if word.startswith("hydra.sweep.dir=")]
+        places = [word for word in words if re.match(r"hydra\.\w+\.dir=", word)]
         kept = [word for word in words if word not in places and not word.startswith("budget.")]
         short = [] if kept and kept[0].startswith("resume=") else ["budget.steps=2"]
+        if "model=timm" in kept:  # a small one, with nothing to download
+            short += ["model.arch=test_resnet", "model.pretrained=false"]
         train(" ".join(kept), *short, folder=places and places[0].partition("=")[2])
     else:
         short = ["budget.steps=2"] * (module == "train")

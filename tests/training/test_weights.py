@@ -54,7 +54,9 @@ def test_patience_ends_a_run_and_survives_a_resume(train, monkeypatch):
 
 def test_the_best_may_be_judged_by_the_metric(train):
     run = train(f"{OVERFITS} best_by=metric final_weights=best")
-    assert run.summary["val_accuracy"] == max(run.column("val_accuracy"))
+    figures = zip(run.column("val_accuracy"), run.column("val_loss"), strict=True)
+    best = max(figures, key=lambda pair: (pair[0], -pair[1]))
+    assert (run.summary["val_accuracy"], run.summary["val_loss"]) == pytest.approx(best)
 
 
 @pytest.mark.parametrize(("examples", "read"), [("auto", 512), ("100", 100), ("all", 2000)])

@@ -62,7 +62,7 @@ GROUPS = ("controller", "optimizer", "schedule", "device", "data", "model", "los
 # Under these, a key that the schema does not know is an argument of the user's `_target_`.
 CUSTOM: dict[str, Schema] = {
     "Custom": dict(OPTION, name=OWN),
-    "Timm": dict(OPTION, arch=TEXT, pretrained=FLAG),
+    "Timm": dict(OPTION, arch=TEXT, pretrained=FLAG, freeze_batch_norm=FLAG),
     "CustomOrAuto": dict(OPTION, _target_=TEXT.or_null),
     "CustomData": dict(DATA, name=OWN, path=TEXT.or_null, val=ANY, test=ANY, task=TASK)
     | {"num_classes": between(2, 10**6).or_null, "stream_holdout": COUNT, "workers": WORKERS}

@@ -22,10 +22,16 @@ def _timm(arch: str) -> Iterator[Any]:
         raise InputError(f"model.arch={arch}: timm cannot load it: {error}") from error
 
 
-def timm_model(spec: DataSpec, arch: str, pretrained: bool = True, **options: Any) -> nn.Module:
+def timm_model(
+    spec: DataSpec, arch: str, pretrained: bool, freeze_batch_norm: bool, **options: Any
+) -> nn.Module:
     sizes = {"in_chans": spec.image_shape("timm")[0], "num_classes": spec.outputs}
     with _timm(arch) as timm:
-        return cast(nn.Module, timm.create_model(arch, pretrained, **sizes, **options))
+        model = cast(nn.Module, timm.create_model(arch, pretrained, **sizes, **options))
+    for module in model.modules():
+        if freeze_batch_norm and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            module.requires_grad_(False).eval()
+    return model
 
 
 def expected_images(arch: str) -> dict[str, Any]:

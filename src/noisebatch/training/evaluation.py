@@ -29,7 +29,7 @@ class Evaluator:
             raise InputError("patience needs validation data; set data.val_fraction")
         if settings["best_by"] == "metric":
             if (higher := learner.task.score.higher_is_better) is None:
-                raise InputError("best_by=metric: the metric does not set higher_is_better")
+                raise InputError("metric: it does not set higher_is_better, so set best_by=loss")
             self._figure, self._sign = f"val_{learner.task.metric_name}", -1 if higher else 1
 
     @property
@@ -45,7 +45,7 @@ class Evaluator:
         learner, most = self.learner, self._most_examples()
         with learner.output():
             if figures := learner.evaluate("val", most):
-                cost = self._sign * figures[self._figure]
+                cost = (self._sign * figures[self._figure], figures["val_loss"])
                 self.best = self.best.after(cost, learner.spent.steps, learner.model)
             if last or self.gave_up:
                 if (

@@ -20,18 +20,18 @@ def copy_of_weights(model: nn.Module) -> Weights:
 
 @dataclass(frozen=True)
 class Best:
-    """The lowest `cost` so far, with its step and weights.
+    """The lowest `cost` so far, with its step and weights. A cost's second part breaks ties.
 
     Attributes:
         waited: the validations since then.
     """
 
-    cost: float = math.inf
+    cost: tuple[float, float] = (math.inf, math.inf)
     step: int | None = None
     weights: Weights | None = None
     waited: int = 0
 
-    def after(self, cost: float, step: int, model: nn.Module) -> "Best":
+    def after(self, cost: tuple[float, float], step: int, model: nn.Module) -> "Best":
         if cost < self.cost:
             return Best(cost, step, copy_of_weights(model))
         return Best(self.cost, self.step, self.weights, self.waited + 1)
