@@ -12,6 +12,7 @@ from support.runs import BLOBS, PLANE, SMALL
 
 import noisebatch
 from noisebatch.data.splits import Holdout
+from noisebatch.runs.folder import RunFolder
 
 OVERFITS = (
     "data=custom data._target_=own.blobs +data.size=60 data.val_fraction=0.4 model=mlp "
@@ -86,6 +87,16 @@ def test_a_run_goes_on_from_another_with_its_settings(train):
     assert "only one of the two models has" in message
     shutil.rmtree(first.folder)
     assert train(f"resume={more.folder}", folder=more.folder).summary["status"] == "finished"
+
+
+def test_the_arguments_of_ones_own_code_are_inherited(train):
+    data = "data=custom data._target_=own.labelled +data.labels=[0,1] +data.kwargs.hole=null"
+    loss = "loss._target_=torch.nn.CrossEntropyLoss +loss.reduction=mean +loss.label_smoothing=1e-5"
+    first = train(f"{SMALL} {data} {loss} budget.steps=2")
+    later = train(f"init_from={first.folder} +data.kwargs.size=50")
+    before, after = (RunFolder(run.folder).read_config() for run in (first, later))
+    assert after["loss"] == before["loss"]
+    assert after["data"] == before["data"] | {"kwargs": {"hole": None, "size": 50}}
 
 
 @pytest.mark.parametrize("new", [["bee", "cat"], ["bee", "cat", "dog"]])

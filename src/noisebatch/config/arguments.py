@@ -22,6 +22,15 @@ def quote(text: str) -> str:
     return QuotedString(text, Quote.double).with_quotes()
 
 
+def as_typed(value: object) -> str:
+    """A value in the grammar of Hydra's overrides."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(as_typed, value)) + "]"
+    return quote(value) if isinstance(value, str) else "null" if value is None else str(value)
+
+
 def quoted_where_needed(arguments: list[str]) -> list[str]:
     """Hydra's grammar has no place for an accent or a bracket, as paths and columns have them."""
     parser, sweep = OverridesParser.create(), is_sweep(arguments)

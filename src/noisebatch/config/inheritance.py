@@ -6,18 +6,25 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from noisebatch.config.arguments import given_values
+from noisebatch.config.arguments import as_typed, given_values
 from noisebatch.config.build import CONF, Settings
-from noisebatch.config.schema import GROUPS
+from noisebatch.config.schema import CUSTOM, GROUPS
 from noisebatch.errors import InputError
 from noisebatch.runs.folder import RunFolder
 
 _OWN_TO_A_RUN = ("resume", "init_from", "working_dir", "progress_bar", "device")
 _OF_THE_WEIGHTS = ("data", "model", "loss", "metric")
+_OPEN_SCHEMAS = {
+    ("data", "custom"): "CustomData",
+    ("model", "custom"): "Custom",
+    ("model", "timm"): "Timm",
+    ("loss", None): "CustomOrAuto",
+    ("metric", None): "CustomOrAuto",
+}
 
 
 def inherit_settings(arguments: list[str]) -> list[str]:
-    """Hand Hydra the earlier run's settings. Returns the override that selects them, if any."""
+    """Hand Hydra the earlier run's settings. Returns the overrides that select them, if any."""
     given = given_values(arguments)
     if given.get("init_from", "null") == "null":
         return []
@@ -37,9 +44,23 @@ def inherit_settings(arguments: list[str]) -> list[str]:
         for group, option in options.items()
         if (CONF / group / f"{option}.yaml").is_file()
     ]
+    # Only an override can add a key that the schema lacks.
+    extras = [
+        f"+{group}.{name}={as_typed(kept[group].pop(name))}"
+        for group in _OF_THE_WEIGHTS
+        if group in kept
+        for name in _own_arguments(group, kept[group])
+    ]
     node = {"defaults": ["_self_", *defaults], **kept}
     ConfigStore.instance().store("earlier", node, "hydra/init_from", "_global_")
-    return ["+hydra/init_from=earlier"]
+    return ["+hydra/init_from=earlier", *extras]
+
+
+def _own_arguments(group: str, node: Settings) -> list[str]:
+    """The keys that were added for a `_target_`."""
+    option = node["name"] if group in ("data", "model") else None
+    schema = _OPEN_SCHEMAS.get((group, option))
+    return [name for name in node if name not in CUSTOM[schema]] if schema else []
 
 
 def _is_replaced(key: str, node: Settings, given: dict[str, str]) -> bool:
