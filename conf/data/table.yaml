@@ -25,8 +25,8 @@ data:
   # point or comma, and whether 01/02/2024 is in February. null: as the file shows, or else refuse.
   decimal: null
   day_first: null
-  # Learn real targets in standard deviations. null: for any model but linear.
-  scale_targets: null
+  # Learn real targets in standard deviations.
+  scale_targets: true
   val_fraction: 0.1
   test_fraction: 0.1
   split_seed: 0

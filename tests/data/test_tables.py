@@ -82,6 +82,8 @@ SAVED = {
     "combining accents": CLEAN.replace("ö", "o\u0308"),
     "day first": changed("built", day("%d/%m/%Y")),
     "month first": changed("built", day("%m/%d/%y")),
+    "time of day": changed("built", day("%m/%d/%Y 12:00 AM")),
+    "two forms of date": changed("built", day("%d.%m.%Y")).replace("10.01.2020", "10 Jan 2020"),
     "month by name": changed("built", day("%b %d, %Y")),
     "pandas' index": FRAME.to_csv(),
 }

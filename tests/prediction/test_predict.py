@@ -17,6 +17,7 @@ from noisebatch.errors import InputError
 from noisebatch.predict import main
 
 TABLE = "data=table data.path=homes.csv model.widths=[16] optimizer.lr=0.03 budget.steps=80"
+LINEAR = TABLE.replace("model.widths=[16]", "model=linear")
 
 
 @pytest.fixture
@@ -57,8 +58,9 @@ def test_a_table_needs_only_its_target(train, homes, monkeypatch, longest, unit,
     assert run.stderr.startswith("warning: ") and "identifier" in run.stderr
 
 
-def test_a_table_to_amounts_in_their_own_units(train, predict, homes):
-    run = train(f"{TABLE} data.target=price data.ignore=[kind] data.test_path=homes.csv")
+@pytest.mark.parametrize("command", [TABLE, LINEAR, f"{LINEAR} optimizer=svrg optimizer.lr=null"])
+def test_a_table_to_amounts_in_their_own_units(train, predict, homes, command):
+    run = train(f"{command} data.target=price data.ignore=[kind] data.test_path=homes.csv")
     errors = [float(row["prediction"]) for row in predict(run.folder, "homes.csv")] - homes.price
     assert run.summary["test_rmse"] == pytest.approx(np.sqrt((errors**2).mean()), rel=1e-3)
     assert run.summary["test_rmse"] < homes.price.std() / 10

@@ -99,7 +99,7 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
     "Table": dict(DATA, path=TEXT, target=TEXT, val_path=TEXT.or_null, test_path=TEXT.or_null)
     | dict.fromkeys(("ignore", "numeric", "categorical", "missing"), TEXTS)
     | {"task": TASK, "encoding": TEXT, "header": FLAG, "decimal": one_of("point comma").or_null}
-    | {"day_first": FLAG.or_null, "scale_targets": FLAG.or_null},
+    | {"day_first": FLAG.or_null, "scale_targets": FLAG},
     "Linear": dict(OPTION, bias=FLAG),
     "MLP": dict(OPTION, widths=WIDTHS, dropout=FRACTION),
     "CNN": dict(OPTION, widths=WIDTHS, dropout=FRACTION, hidden=WIDTH),

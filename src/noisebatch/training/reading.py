@@ -72,13 +72,8 @@ def _target_scale(
         spec.target,
     ):
         return earlier.target_scale
-    if model == "linear":  # its rate and its objective follow from the targets as they are
-        if wanted:
-            raise InputError("data.scale_targets is for networks; model=linear needs no scale")
-        return None
     if wanted is None:
-        usual = model != "custom" and settings["loss"]["_target_"] is None
-        wanted = usual or data["name"] == "table"
+        wanted = model not in ("custom", "linear") and settings["loss"]["_target_"] is None
     return target_scale(splits.train) if wanted else None
 
 

@@ -83,7 +83,7 @@ def opening_lines(splits: Splits) -> list[str]:
     notes = [("Note", note) for note in splits.notes]
     if splits.spec.target_scale is not None:
         notes.append(
-            ("Note", "the network learns standardised targets; the metric is in their own units")
+            ("Note", "the model learns standardised targets; the metric is in their own units")
         )
     return [f"{heading + ':':<13}{text}" for heading, text in (*lines.items(), *notes)]
 
@@ -101,7 +101,8 @@ def closing_lines(recorder: Recorder) -> list[str]:
     for split, label in (("val", "Validation"), ("test", "Test")):
         if (loss := recorder.held_out.get(f"{split}_loss")) is not None:
             score = recorder.held_out[f"{split}_{metric}"]
-            shown = f"{score:.2%}" if metric == "accuracy" else f"{score:.4g}"
+            form = ",.0f" if score >= 1000 else ".4g"
+            shown = format(score, ".2%" if metric == "accuracy" else form)
             lines.append(f"{label + ':':<13}{metric} {shown}, loss {loss:.4g}")
     decider = recorder.learner.resizer.decider
     lines.append(f"Noise scale: {_describe_noise(decider.noise_scale, decider.history.median)}")

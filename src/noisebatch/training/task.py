@@ -88,23 +88,19 @@ class ClassLoss(nn.CrossEntropyLoss):
         return functional.binary_cross_entropy_with_logits(input, target)
 
 
-class LeastSquares(nn.MSELoss):
-    """Half the mean squared error, which is what ridge and lasso penalties are set against."""
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return super().forward(input, target) / 2
-
-
 class ScaledSquares(nn.MSELoss):
-    """The mean squared error in standard deviations, so that one rate suits any units."""
+    """The mean squared error in standard deviations, so that one rate suits any units.
 
-    def __init__(self, std: list[float]) -> None:
+    A linear model takes a `part` of one half, which ridge and lasso penalties are set against.
+    """
+
+    def __init__(self, std: list[float], part: float) -> None:
         super().__init__()
-        self.std = std
+        self.std, self.part = std, part
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        errors = (input - target).reshape(len(input), -1)
-        return (errors / errors.new_tensor(self.std)).square().mean()
+        std = input.new_tensor(self.std).reshape(input.shape[1:] if len(self.std) > 1 else ())
+        return super().forward(input / std, target / std) * self.part
 
 
 def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:
@@ -188,11 +184,12 @@ def _criterion(node: Settings, spec: DataSpec, linear_loss: str | None) -> Any:
     if node["_target_"] is None:
         if linear_loss == "logistic":
             return nn.BCEWithLogitsLoss()
-        if linear_loss == "squares":
-            return LeastSquares()
-        if spec.target_scale is not None:
-            return ScaledSquares(spec.target_scale[1])
-        return nn.MSELoss() if spec.classes is None else ClassLoss(len(spec.classes))
+        if spec.classes is not None:
+            return ClassLoss(len(spec.classes))
+        if spec.target_scale is None and linear_loss is None:
+            return nn.MSELoss()
+        std = spec.target_scale[1] if spec.target_scale else [1.0]
+        return ScaledSquares(std, 0.5 if linear_loss else 1.0)
     loss = factory(node, "loss")
     with as_input_error(f"loss._target_={node['_target_']}"):
         for name in loss.keywords.keys() & {"weight", "pos_weight"}:  # given as lists

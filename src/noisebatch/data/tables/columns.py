@@ -82,7 +82,7 @@ def describe_column(table: Table, name: str, training: Ids, kind: str | None = N
     """`kind` is what the user says that it is, if anything."""
     if kind == "ignored":
         return Column(name, kind)
-    if kind == "category":
+    if kind == "category" or not (kind or table.has_digits(name)):
         return _categorical(table, name, training)
     dated = _is_dated(table, name)
     column = Column(name, "date") if dated else Column(name, "number", unit=table.unit_of(name))

@@ -1,10 +1,12 @@
 """Numbers and dates as spreadsheets write them. Each function takes a column's distinct texts."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.tseries.api import guess_datetime_format
 
 Floats = NDArray[np.float64]
 POINT, COMMA = "point", "comma"
@@ -89,6 +91,15 @@ def parse_dates(texts: "pd.Series[str]", day_first: bool) -> Floats:
 
     texts = texts.where(are_dates(texts))
     values = days(texts, format="ISO8601")
-    if (others := np.isnan(values) & ~texts.str.match(r"\d{4}", na=True).to_numpy(bool)).any():
+    others = ~texts.str.match(r"\d{4}", na=True).to_numpy(bool)
+    if others.any() and (usual := _usual_form(texts[others], day_first)):
+        values[others] = days(texts[others], format=usual)
+    if (others := others & np.isnan(values)).any():  # pandas is slow to look at each one
         values[others] = days(texts[others], format="mixed", dayfirst=day_first)
     return values
+
+
+def _usual_form(dates: "pd.Series[str]", day_first: bool) -> str | None:
+    with warnings.catch_warnings(action="ignore"):  # of an order that is checked below
+        form = guess_datetime_format(dates.iloc[0], day_first) or ""
+    return None if form.startswith("%m" if day_first else "%d") and "%m" in form else form

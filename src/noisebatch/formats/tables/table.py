@@ -113,6 +113,11 @@ class Table:
         merged, distinct = pd.factorize(texts.mask(texts.isin(["", *self.dialect.missing])))
         return np.append(merged, -1)[codes], pd.Series(distinct, dtype="string")
 
+    def has_digits(self, name: str) -> bool:
+        if self.holds_numbers(name):
+            return True
+        return bool(self.frame[name].astype("string").str.contains(r"\d").any())
+
     def unit_of(self, name: str) -> str:
         return "" if self.holds_numbers(name) else cells.unit_of(self.texts(name)[1][:UNIT_SAMPLE])
 

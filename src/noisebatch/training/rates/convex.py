@@ -38,6 +38,9 @@ def convex_problem(model: Linear, splits: Splits, l2: float, l1: float) -> Conve
     smoothness = linear_smoothness(rows, model.loss, l2, model.has_bias)
     if smoothness.worst == 0:  # no feature and no penalty, so no gradient either
         smoothness = replace(smoothness, worst=1.0, whole=1.0)
+    if spec.target_scale is not None:
+        mean, std = torch.tensor(spec.target_scale, dtype=torch.float64)
+        targets = (targets.reshape(len(targets), -1) - mean) / std
     start = math.log(spec.outputs) if spec.classes else float(targets.double().square().mean()) / 2
     # At the optimum, the penalty is at most the objective at zero.
     bounds = [math.sqrt(2 * start / l2)] if l2 else []
