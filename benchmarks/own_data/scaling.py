@@ -60,7 +60,8 @@ def cost_of(work, command):
 
 
 def main(formats):
-    print("| File | Rows | MB | Load, s | MB | Predict, s | MB |\n" + "|---" * 7 + "|")
+    print("| File | Rows | Size, MB | Load, s | Memory, MB | Predict, s | Memory, MB |")
+    print("|---" * 7 + "|")
     for suffix in formats:
         for rows in SIZES:
             with tempfile.TemporaryDirectory() as work:

@@ -145,10 +145,10 @@ def foreign_attributes(tree):
 
 
 def test_no_part_assigns_anothers_attributes():
-    # These are how torch, Lightning and scikit-learn are spoken to.
+    # These are how torch, Lightning, scikit-learn and logging are spoken to.
     theirs = {"grad", "data", "training", "running_mean", "running_var", "should_stop"}
     theirs |= {"apply", "__kwdefaults__"}
-    theirs |= {"n_features_in_", "array_api_support", "multi_class"}
+    theirs |= {"n_features_in_", "array_api_support", "multi_class", "propagate"}
     assigned = [
         f"{module}: {ast.unparse(node)}"
         for module, tree in TREES.items()
