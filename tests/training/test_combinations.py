@@ -18,8 +18,9 @@ GROUPS = {
     }.items()
 }
 READS = {
-    "digits": {"cnn", "mlp", "resnet", "linear"},
-    "image_folder": {"cnn", "mlp", "resnet", "linear"},
+    "digits": {"cnn", "mlp", "resnet", "timm", "linear"},
+    "image_folder": {"cnn", "mlp", "resnet", "timm", "linear"},
+    "table": {"mlp", "linear"},
     "svmlight": {"mlp", "linear"},
     "custom": {"mlp", "linear"},
     "text": {"transformer"},
@@ -29,6 +30,7 @@ SMALL = {
     "mlp": "widths=[8]",
     "resnet": "widths=[4]",
     "transformer": "width=8",
+    "timm": "arch=test_resnet model.pretrained=false",
     "linear": "bias=true",
 }
 
@@ -60,11 +62,13 @@ def data_settings(tmp_path_factory):
             folder / f"{index}.png"
         )
     (root / "rows").write_text("".join(f"{i % 2} 1:{i % 7 / 7} 3:{i % 2}\n" for i in range(100)))
+    (root / "table").write_text("x,c,y\n" + "".join(f"{i % 7},c{i % 3},{i}.5\n" for i in range(99)))
     (root / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 30)
     return {
         "digits": "",
         "image_folder": f"data.path={root}/images data.image_size=8",
         "svmlight": f"data.path={root}/rows",
+        "table": f"data.path={root}/table data.target=y",
         "text": f"data.path={root}/text data.context=8",
         "custom": "data._target_=own.Plane",
     }
