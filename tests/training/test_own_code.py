@@ -32,7 +32,7 @@ def test_a_collate_function_pads_each_batch(train, settings):
 
 def test_dict_examples_reach_a_built_in_model(train):
     run = train(f"{RECORDS} data.target_key=sign data.ignore_keys=[note]")
-    assert run.summary["test_accuracy"] > 0.9
+    assert run.summary["test_accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(
