@@ -75,7 +75,8 @@ def discover(
     for examples in counts:
         tried[examples] = found = _search([root], examples, caches, DEEPEST_REDUCTION)
         # Rows that cannot be followed are no reason to take another axis for the examples.
-        if found.layouts and not found.objections and (found.is_plain or not found.separate_calls):
+        is_unclear = examples == counts[0] and found.layouts and not found.separate_calls
+        if not found.objections and (found.is_plain or is_unclear):
             return examples, found
     return min(tried.items(), key=lambda each: each[1].doubt)
 
