@@ -1,34 +1,26 @@
-"""The problems on which linear solvers are timed, and each library's way to fit them.
+"""The problems on which linear solvers are timed, in two halves that share no row of data.
 
-None has an intercept, because liblinear would penalise it and so solve another problem.
+Tune on `tuning` only. `set_aside` is run to report, and for nothing else.
 """
 
-import gzip
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from data_sets import gaussian, one_hot, scattered, words
 from scipy import sparse, special
-from sklearn import linear_model
-from sklearn.preprocessing import normalize
-
-from noisebatch import linear
-from noisebatch.formats.svmlight import read_svmlight
-
-DATA_SETS = ("a9a", "w8a", "news20", "fashion_mnist", "abalone_scale")
-ENDLESS = 1_000_000  # iterations: only the time cap ends a fit early
-L1_SHARE = 0.01  # of the smallest l1 at which all weights are zero
+from sklearn import datasets
+from sklearn.preprocessing import normalize, scale
 
 
 @dataclass
 class Problem:
-    name: str
     rows: Any
     y: np.ndarray
-    l2: float = 0.0
-    l1: float = 0.0
+    l2: float
+    l1: float
+    intercept: bool
 
     @cached_property
     def classes(self):
@@ -39,10 +31,15 @@ class Problem:
         rows = self.rows
         return sparse.csc_matrix(rows) if sparse.issparse(rows) else np.asfortranarray(rows)
 
-    def objective(self, coefficients):
+    @property
+    def unit(self):
+        """Gaps are measured in this: 1, or the targets' variance."""
+        return 1.0 if self.classes else float(np.var(self.y))
+
+    def objective(self, coefficients, intercepts):
         """`coefficients` has a row for each output."""
         weights = np.atleast_2d(coefficients).T
-        margins = self.rows @ weights
+        margins = self.rows @ weights + np.ravel(intercepts)
         if self.classes is None:
             losses = (margins[:, 0] - self.y) ** 2 / 2
         elif self.classes == 2:
@@ -51,102 +48,73 @@ class Problem:
             losses = -special.log_softmax(margins, axis=1)[np.arange(len(self.y)), self.y]
         return losses.mean() + self.l2 / 2 * (weights**2).sum() + self.l1 * abs(weights).sum()
 
-    @property
-    def settings(self):
-        """In scikit-learn's terms."""
-        strength = self.l1 + self.l2
-        size = {"C": 1 / (strength * len(self.y))} if self.classes else {"alpha": strength}
-        return size | {"l1_ratio": self.l1 / strength, "fit_intercept": False, "max_iter": ENDLESS}
+
+def l2(data, C, form=None, intercept=True):
+    """l2 = 1/(nC)."""
+    rows, y = data
+    return Problem(form(rows) if form else rows, y, 1 / (C * len(y)), 0.0, intercept)
 
 
-def load(name, folder, fashion):
-    """Word counts and pixels are scaled to rows of unit length, as is usual for these solvers."""
-    if name == "fashion_mnist":
-        pixels, labels = (
-            np.frombuffer(gzip.decompress(Path(fashion, file).read_bytes()), np.uint8, offset=skip)
-            for file, skip in [
-                ("train-images-idx3-ubyte.gz", 16),
-                ("train-labels-idx1-ubyte.gz", 8),
-            ]
-        )
-        return normalize(pixels.reshape(len(labels), -1).astype(float)), labels.astype(int)
-    task = "regression" if name == "abalone_scale" else "classification"
-    data = read_svmlight([Path(folder, f"{name}.bz2")], task)
-    rows = sparse.csr_matrix(data.rows[0])
-    rows.indices, rows.indptr = rows.indices.astype(np.int32), rows.indptr.astype(np.int32)
-    rows = rows.toarray() if task == "regression" else normalize(rows) if name == "news20" else rows
-    return rows, data.targets[0]
+def l1(data, share, form=None, intercept=True, l1_ratio=1.0):
+    """l1 is this share of the value at which every weight is zero."""
+    problem = l2(data, np.inf, form, intercept)
+    targets = np.eye(problem.classes)[problem.y] if problem.classes else problem.y
+    at_zero = targets.mean(axis=0) if intercept else 1 / (problem.classes or np.inf)
+    problem.l1 = share * abs(problem.rows.T @ (targets - at_zero)).max() / len(targets)
+    problem.l2 = problem.l1 * (1 - l1_ratio) / l1_ratio
+    return problem
 
 
-def problems(name, rows, y):
-    examples, classes = len(y), Problem(name, rows, y).classes
-    pulls = np.eye(classes)[y] - 1 / classes if classes else y
-    return [
-        Problem(f"{name}, l2 = 1/n", rows, y, l2=1 / examples),
-        Problem(f"{name}, l2 = 0.01/n", rows, y, l2=0.01 / examples),
-        Problem(f"{name}, L1", rows, y, l1=L1_SHARE * abs(rows.T @ pulls).max() / examples),
-    ]
+def bundled(name):
+    return getattr(datasets, f"load_{name}")(return_X_y=True)
 
 
-def ours(solver, problem, gap):
-    if problem.classes:
-        model = linear.LogisticRegression(tol=gap)
-    else:
-        model = linear.ElasticNet(tol=gap / np.mean(problem.y**2))
-    model.set_params(solver=solver, random_state=0, **problem.settings)
-    return partial(_coefficients, model, problem.rows, problem.y)
+def dense(rows):
+    return rows.toarray()
 
 
-def _coefficients(model, rows, y):
-    return model.fit(rows, y).coef_
+def tuning(files):
+    groups = range(10)
+    return {
+        "iris": lambda: l2(bundled("iris"), 10),
+        "breast cancer": lambda: l2(bundled("breast_cancer"), 1, scale),
+        "abalone": lambda: l1(files.svmlight("abalone_scale.bz2", "regression"), 0.01, dense),
+        "a9a, unit rows": lambda: l2(files.svmlight("a9a.bz2"), 1, normalize, False),
+        "a9a, L1": lambda: l1(files.svmlight("a9a.bz2"), 0.01),
+        "news 1-10, two topics": lambda: l2(files.news(groups, 2), 10, intercept=False),
+        "news 1-10": lambda: l2(files.news(groups, 10), 1),
+        "news 1-10, L1": lambda: l1(files.news(groups, 2), 0.02, intercept=False),
+        "Fashion-MNIST": lambda: l2(files.fashion(range(10), 10_000), 1, normalize, False),
+        "Fashion-MNIST, shirts": lambda: l2(files.fashion([0, 6]), 0.1),
+        "scattered, small": lambda: l2(scattered(5000, 2000, 20, 2), 1, intercept=False),
+        "scattered, elastic net": lambda: l1(scattered(20_000, 50_000, 30, None, 0.02), 0.05, l1_ratio=0.5),
+        "words, wide": lambda: l2(words(30_000, 10**6, 60, 2), 100),
+        "gaussian, tall": lambda: l2(gaussian(10**6, 10, 2, 0.3), 1),
+        "gaussian, wide lasso": lambda: l1(gaussian(500, 5000, None, 0.6, useful=0.01), 0.05),
+        "gaussian, uneven ridge": lambda: l2(gaussian(20_000, 200, None, 0.9, 100), 1),
+    }  # fmt: skip
 
 
-def _scikit_learn(solver, problem, tol):
-    if problem.classes:
-        model = linear_model.LogisticRegression(**problem.settings)
-    else:
-        alpha = problem.l2 * len(problem.y)
-        model = linear_model.Ridge(alpha, fit_intercept=False, max_iter=ENDLESS)
-    model.set_params(solver=solver, tol=tol, random_state=0)
-    return partial(_coefficients, model, problem.rows, problem.y)
+def set_aside(files):
+    groups = range(10, 20)
+    return {
+        "wine": lambda: l2(bundled("wine"), 1, scale),
+        "heart, L1": lambda: l1(files.svmlight("heart_scale"), 0.05, dense, False),
+        "diabetes": lambda: l1(bundled("diabetes"), 0.01, l1_ratio=0.9),
+        "digits": lambda: l2(bundled("digits"), 0.01),
+        "w8a, unit rows": lambda: l2(files.svmlight("w8a.bz2"), 10, normalize, False),
+        "w8a, L1": lambda: l1(files.svmlight("w8a.bz2"), 0.01),
+        "news 11-20, two topics": lambda: l2(files.news(groups, 2), 1),
+        "news 11-20": lambda: l2(files.news(groups, 10), 10, intercept=False),
+        "news 11-20, elastic net": lambda: l1(files.news(groups, 2), 0.01, l1_ratio=0.8),
+        "CIFAR-10": lambda: l2(files.cifar(12), 1, normalize),
+        "scattered, wide": lambda: l2(scattered(3000, 10_000, 40, 2), 3, intercept=False),
+        "words, lasso": lambda: l1(words(10_000, 100_000, 80, None, 0.05), 0.02),
+        "words, a million": lambda: l2(words(50_000, 10**6, 40, 2), 30, intercept=False),
+        "one-hot, tall": lambda: l2(one_hot(10**6, 8, 500, 2), 1),
+        "gaussian, elastic net": lambda: l1(gaussian(2000, 1000, None, 0.8, 10, 0.05), 0.01, l1_ratio=0.5),
+        "gaussian, five classes": lambda: l2(gaussian(50_000, 60, 5, 0.7, 30), 100),
+    }  # fmt: skip
 
 
-def _coordinate_descent(problem, tol):
-    model = linear_model.ElasticNet(tol=tol, precompute=True, **problem.settings)
-    return partial(_coefficients, model, problem.by_column, problem.y)
-
-
-def _cyanure(problem, tol):
-    from cyanure import estimators
-
-    kind = partial(estimators.Classifier, "logistic") if problem.classes else estimators.Regression
-    penalty = {"penalty": "l1" if problem.l1 else "l2", "lambda_1": problem.l1 or problem.l2}
-    # It allocates a log as long as `max_iter`.
-    model = kind(**penalty, fit_intercept=False, tol=tol, max_iter=5000, verbose=False)
-    return lambda: model.fit(problem.rows, problem.y).coef_.T
-
-
-def _skglm(problem, tol):
-    import skglm
-
-    kind = skglm.SparseLogisticRegression if problem.classes else skglm.ElasticNet
-    share = problem.settings["l1_ratio"]
-    model = kind(problem.l1 + problem.l2, share, tol=tol, max_iter=1000, fit_intercept=False)
-    return partial(_coefficients, model, problem.by_column, problem.y)
-
-
-def peers(problem):
-    """Those that can solve the problem. Each takes it and a tolerance, and gives a fit to call."""
-    smooth, classes = not problem.l1, problem.classes
-    unknowns = problem.rows.shape[1] * (1 if classes in (None, 2) else classes)
-    cholesky = "newton-cholesky" if classes else "cholesky"
-    able = {
-        "sklearn saga": (classes or smooth, partial(_scikit_learn, "saga")),
-        "lbfgs": (classes and smooth, partial(_scikit_learn, "lbfgs")),
-        "liblinear": (classes == 2, partial(_scikit_learn, "liblinear")),
-        "Cholesky": (smooth and unknowns < 20_000, partial(_scikit_learn, cholesky)),
-        "coordinate descent": (classes is None, _coordinate_descent),
-        "Cyanure": (True, _cyanure),
-        "skglm": (classes in (None, 2), _skglm),
-    }
-    return {name: prepare for name, (can, prepare) in able.items() if can}
+HALVES = {"tuning": tuning, "set_aside": set_aside}

@@ -1,9 +1,11 @@
-"""Time each solver for linear models until its objective is within 1e-8 of the minimum.
+"""Time the whole `fit` of each solver for linear models, to within 1e-8 of the minimum.
 
-    python benchmarks/linear_models/speed.py FOLDER_OF_SVMLIGHT_FILES
+    python benchmarks/linear_models/speed.py LIBSVM_FOLDER --cifar10 IMAGE_FOLDER
 
-Ours must also prove the gap, since `tol` asks for that. A peer is spared the proof: it is timed at
-the loosest tolerance that turns out to be enough, and the search for that is not counted.
+Every solver is timed at the loosest tolerance that turns out to be enough, and the search for that
+is not counted. Ours must also prove the gap, in `dual_gap_`; a peer is spared the proof.
+
+What is found is kept in a file, so a run that is stopped goes on where it was.
 """
 
 import argparse
@@ -14,164 +16,197 @@ import multiprocessing
 import signal
 import time
 import warnings
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from problems import DATA_SETS, load, ours, peers, problems
+from contestants import ours, peers, weights_of
+from data_sets import Files
+from problems import HALVES
+from threadpoolctl import threadpool_limits
 
 GAP = 1e-8
-TOLERANCES = [10 ** (-half / 2) for half in range(1, 29)]
-REPEATS, REPEAT_SECONDS = 20, 0.5
-OURS = ("auto", "saga")
-PEERS = ("sklearn saga", "lbfgs", "liblinear", "Cholesky", "coordinate descent", "Cyanure", "skglm")
+TOLERANCES = [10 ** (-half / 2) for half in range(-2, 29)]
+FIRST_CAP, QUICK = 0.1, 0.03  # seconds
+FINAL = 2.5  # a peer that is this many times slower than another on one thread is not timed
+ROUNDS, REPEATS, ROUND_SECONDS = 2, 100, 0.25
 # A forked child shares the data and the compiled code, and its alarm can end a fit inside C.
 FORK = multiprocessing.get_context("fork")
 
 
-@dataclass(frozen=True)
-class Timing:
-    """If the gap was not `reached`, `seconds` is a lower bound: the cap, or infinite for a solver
-    that stops short at any tolerance."""
-
-    seconds: float
-    reached: bool
-
-    def __str__(self):
-        if self.seconds == math.inf:
-            return "stops short"
-        digits = np.format_float_positional(self.seconds * 1e3, 3, fractional=False, trim="-")
-        return digits if self.reached else f"> {digits}"
-
-
-def time_fit(fit, problem, minimum, cap):
-    """The fit's best time and its distance from the minimum, or None if it passed the cap."""
-
-    def child(pipe):
-        times = []
-        while len(times) < REPEATS and sum(times) < REPEAT_SECONDS:
-            signal.setitimer(signal.ITIMER_REAL, cap)
-            began = time.perf_counter()
-            coefficients = fit()
-            times.append(time.perf_counter() - began)
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            if len(times) == 1 and not (excess := problem.objective(coefficients) - minimum) <= GAP:
-                break
-        pipe.send((min(times), excess))
-
+def in_child(work):
+    """What `work` returns, or None if its alarm rang or it failed."""
     receiver, sender = FORK.Pipe(duplex=False)
-    process = FORK.Process(target=child, args=(sender,))
+    process = FORK.Process(target=lambda: sender.send(work()))
     process.start()
     process.join()
-    if process.exitcode not in (0, -signal.SIGALRM):
-        raise SystemExit(f"a fit of {problem.name} failed")
     return None if process.exitcode else receiver.recv()
 
 
-def time_solver(prepare, tolerances, problem, minimum, cap):
-    """Tighten the tolerance until the gap is reached. Gives the timing and the last tolerance."""
-    promising = math.inf
-    for tolerance in tolerances:
-        if tolerance > max(promising, tolerances[-1]):
-            continue
-        result = time_fit(prepare(problem, tolerance), problem, minimum, cap)
-        if result is None:
-            return Timing(cap, False), tolerance
+def best_time(fit, seconds, clock=time.perf_counter):
+    times = []
+    while len(times) < REPEATS and sum(times) < seconds:
+        began = clock()
+        fit()
+        times.append(clock() - began)
+    return min(times)
+
+
+def attempt(fit, excess_of, cap):
+    """The processor time on one thread and the excess, or None if the fit passes the cap."""
+
+    def work():
+        threadpool_limits(1)
+        signal.setitimer(signal.ITIMER_PROF, cap)
+        began = time.process_time()
+        model = fit()
+        seconds = time.process_time() - began
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        if (excess := excess_of(model)) <= GAP and seconds < 10 * QUICK:
+            seconds = best_time(fit, QUICK, time.process_time)
+        return seconds, excess
+
+    return in_child(work)
+
+
+def search(contestant, excess_of, cap, tolerance=TOLERANCES[0]):
+    """Tighten the tolerance until the gap is reached, and give it with the time.
+
+    The time is None at the cap, and infinite for a solver that stops short at any tolerance.
+    """
+    while (result := attempt(contestant(tolerance), excess_of, cap)) is not None:
         seconds, excess = result
         if excess < -GAP / 10:
-            raise SystemExit(f"{problem.name}: a solver went {-excess} below the proven minimum")
-        if excess <= GAP:
-            return Timing(seconds, True), tolerance
-        if seconds > REPEAT_SECONDS:
-            # The excess falls with the tolerance's square at best, so a cube root skips too little.
-            promising = tolerance * (GAP / excess) ** (1 / 3)
-    return Timing(math.inf, False), tolerance
+            raise SystemExit(f"a solver went {-excess} below the proven minimum")
+        if excess <= GAP or tolerance == TOLERANCES[-1]:
+            return tolerance, seconds if excess <= GAP else math.inf
+        # The excess falls with the tolerance's square at best, so a cube root skips too little.
+        promising = tolerance * min(0.9, (GAP / excess) ** (1 / 3) if seconds > QUICK else 1)
+        tolerance = next((each for each in TOLERANCES if each <= promising), TOLERANCES[-1])
+    return tolerance, None
 
 
-def compile_for(problem):
-    """Numba's compiling is left out of every timing, ours and skglm's."""
-    chosen = np.random.default_rng(0).permutation(len(problem.y))[:500]
-    few = replace(problem, rows=problem.rows[chosen][:, :200], y=problem.y[chosen])
-    for solver in OURS:
-        ours(solver, few, 1e-3)()
-    if "skglm" in peers(few):
-        peers(few)["skglm"](few, 1e-3)()
-    _ = problem.by_column
+def finalists(problem, last_cap):
+    """The tolerances of the peers that could be the fastest. The cap rises until those are known."""
+    best = ours(problem, "newton")(GAP / 1000)()
+    assert best.dual_gap_ <= GAP / 100 * problem.unit
+    minimum, contestants = problem.objective(*weights_of(best)), peers(problem)
+    compile_skglm(problem, contestants)
+
+    def excess_of(model):
+        return (problem.objective(*weights_of(model)) - minimum) / problem.unit
+
+    found, cap = dict.fromkeys(contestants, (TOLERANCES[0], None)), FIRST_CAP
+    while True:
+        for name, (tolerance, seconds) in found.items():
+            if seconds is None:
+                enough = FINAL * min(each or math.inf for _, each in found.values())
+                found[name] = search(
+                    contestants[name], excess_of, min(cap, enough + FIRST_CAP), tolerance
+                )
+        enough = min(FINAL * min(each or math.inf for _, each in found.values()), last_cap)
+        if cap >= enough:
+            return {name: each for name, each in found.items() if (each[1] or math.inf) <= enough}
+        cap = min(4 * cap, enough)
 
 
-def time_problem(problem, cap, known):
-    """`known` holds the minimum and the tolerances that earlier runs found, and gains the rest."""
-    compile_for(problem)
-    if "minimum" not in known:
-        known["minimum"] = problem.objective(ours("newton", problem, GAP / 100)())
-    shared = (problem, known["minimum"], cap)
-    timings = {name: time_solver(partial(ours, name), [GAP], *shared)[0] for name in OURS}
-    for name, prepare in peers(problem).items():
-        remaining = [tolerance for tolerance in TOLERANCES if tolerance <= known.get(name, 1)]
-        timings[name], known[name] = time_solver(prepare, remaining, *shared)
-    return timings
+def compile_skglm(problem, names):
+    if "skglm" in names:
+        chosen = np.random.default_rng(0).permutation(len(problem.y))[:500]
+        few = replace(problem, rows=problem.rows[chosen][:, :200], y=problem.y[chosen], l1=1e-9)
+        peers(few)["skglm"](1e-3)()
 
 
-def speed_ups(timings):
-    """Of auto over the fastest peer, and of our SAGA over scikit-learn's. None if not known."""
-
-    def ratio(peer, own):
-        return peer.seconds / own.seconds if own.reached and peer.seconds < math.inf else None
-
-    fastest = min((timings[name] for name in PEERS if name in timings), key=lambda t: t.seconds)
-    saga = timings.get("sklearn saga", Timing(math.inf, False))
-    return [
-        (ratio(peer, timings[own]), peer.reached)
-        for peer, own in zip((fastest, saga), OURS, strict=True)
-    ]
-
-
-def row(name, timings):
-    ratios = [
-        "" if value is None else f"{'' if exact else '> '}{value:.1f}"
-        for value, exact in speed_ups(timings)
-    ]
-    return (
-        "| "
-        + " | ".join([name, *(str(timings.get(s, "")) for s in (*OURS, *PEERS)), *ratios])
-        + " |"
+def own_tolerance(problem):
+    """The loosest at which our fit proves the gap. The search also compiles our kernels."""
+    return next(
+        tolerance
+        for tolerance in TOLERANCES
+        if ours(problem)(tolerance)().dual_gap_ <= GAP * problem.unit
     )
+
+
+def race(problem, known):
+    """Each contestant's best time. A peer may use one thread or all, and ours runs as it comes."""
+    compile_skglm(problem, known["finalists"])
+    entries = [("auto", ours(problem)(own_tolerance(problem)), None)]
+    for name, (tolerance, _) in known["finalists"].items():
+        entries += [(name, peers(problem)[name](tolerance), threads) for threads in (None, 1)]
+
+    def timed(fit, threads):
+        threadpool_limits(threads)
+        return best_time(fit, ROUND_SECONDS)
+
+    times = {}
+    for name, fit, threads in entries * ROUNDS:
+        seconds = in_child(lambda: timed(fit, threads))  # noqa: B023
+        times[name] = min(seconds, times.get(name, math.inf))
+    return times
+
+
+def described(problem):
+    rows, kind = problem.rows, f"{problem.classes} classes" if problem.classes else "squares"
+    density = "dense" if isinstance(rows, np.ndarray) else f"{rows.nnz / len(problem.y):.0f} a row"
+    penalty = " + ".join(["L1"] * bool(problem.l1) + ["L2"] * bool(problem.l2))
+    model = f"{kind}, {penalty}" + ", no intercept" * (not problem.intercept)
+    return f"{rows.shape[0]:,} × {rows.shape[1]:,}, {density} | {model}"
+
+
+def milliseconds(seconds):
+    return np.format_float_positional(seconds * 1e3, 3, fractional=False, trim="-")
+
+
+def report(results, cap):
+    print("| Problem | Rows | Model | auto, ms | Fastest peer | ms | Ratio |")
+    print("|---|---|---|--:|---|--:|--:|")
+    ratios, capped = [], []
+    for name, known in results.items():
+        times = dict(known["times"])
+        own = times.pop("auto")
+        if not times:
+            capped.append(f"{name} (auto: {milliseconds(own)} ms)")
+            continue
+        peer = min(times, key=times.get)
+        ratios.append(times[peer] / own)
+        cells = [milliseconds(own), peer, milliseconds(times[peer]), f"{ratios[-1]:.2f}"]
+        print("| " + " | ".join([name, known["shape"], *cells]) + " |")
+    if ratios:
+        mean, least = geometric_mean(ratios), min(ratios)
+        print(f"\nGeometric mean {mean:.2f} and least {least:.2f}, on {len(ratios)} problems.")
+    print(f"Left out, as no peer reached the gap in {cap:g} s: {', '.join(capped) or 'none'}.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", help="holds a9a.bz2, w8a.bz2, news20.bz2 and abalone_scale.bz2")
-    parser.add_argument("--fashion", default="/usr/share/datasets/fashion-mnist", help="IDX files")
-    parser.add_argument("--sets", nargs="+", choices=DATA_SETS, default=DATA_SETS)
+    parser.add_argument("libsvm", type=Path, help="a folder of the LIBSVM data sets")
+    parser.add_argument("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--cifar10", type=Path, help="holds test/CLASS/IMAGE")
+    parser.add_argument("--half", choices=HALVES, default="set_aside")
+    parser.add_argument("--only", nargs="+", help="names of problems")
     parser.add_argument("--cap", type=float, default=20, help="seconds allowed for one fit")
-    parser.add_argument(
-        "--tolerances",
-        type=Path,
-        default="outputs/linear_tolerances.json",
-        help="where the peers' tolerances are remembered, so that a later run need not search",
-    )
+    parser.add_argument("--results", type=Path, default="outputs/linear_speed.json")
+    parser.add_argument("--search-only", action="store_true", help="find tolerances, time nothing")
+    parser.add_argument("--again", action="store_true", help="time what has been timed before")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)  # Cyanure logs every fit
-    known = json.loads(options.tolerances.read_text()) if options.tolerances.exists() else {}
-    columns = ["Milliseconds", *OURS, *PEERS, "Fastest peer / auto", "sklearn saga / saga"]
-    print("| " + " | ".join(columns) + " |\n|---|" + "--:|" * (len(columns) - 1))
-    ratios = []
-    for name in options.sets:
-        for problem in problems(name, *load(name, options.folder, options.fashion)):
-            timings = time_problem(problem, options.cap, known.setdefault(problem.name, {}))
-            options.tolerances.parent.mkdir(parents=True, exist_ok=True)
-            options.tolerances.write_text(json.dumps(known, indent=1))
-            print(row(problem.name, timings), flush=True)
-            ratios.append([value for value, _ in speed_ups(timings)])
-    for title, values in zip(columns[-2:], zip(*ratios, strict=True), strict=True):
-        if found := [value for value in values if value is not None]:
-            print(
-                f"\n{title}: geometric mean {geometric_mean(found):.2f} and least {min(found):.2f},"
-                f" on {len(found)} of {len(values)} problems. A capped peer counts as the cap."
-            )
+    logging.disable(logging.WARNING)  # Cyanure logs every fit
+    problems = HALVES[options.half](Files(options.libsvm, options.fashion, options.cifar10))
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.only or problems:
+        known = results.setdefault(name, {})
+        search_due = "finalists" not in known
+        race_due = not options.search_only and (options.again or "times" not in known)
+        if search_due or race_due:
+            problem = problems[name]()
+            if search_due:
+                known |= {"shape": described(problem), "finalists": finalists(problem, options.cap)}
+            if race_due:
+                known["times"] = race(problem, known)
+            options.results.write_text(json.dumps(results, indent=1))
+    timed = [name for name in problems if "times" in results.get(name, ())]
+    report({name: results[name] for name in timed}, options.cap)
 
 
 if __name__ == "__main__":
