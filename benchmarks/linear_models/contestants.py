@@ -7,7 +7,10 @@ is a contestant of its own.
 from functools import partial
 
 import numpy as np
+import skglm
+from cyanure import estimators
 from sklearn import linear_model
+from threadpoolctl import threadpool_info
 
 from noisebatch import linear
 
@@ -35,22 +38,19 @@ def _ridge(problem, tol, solver):
     return partial(model.fit, problem.rows, problem.y)
 
 
-def _cyanure(problem, tol, solver):
-    from cyanure import estimators
-
+def _cyanure(problem, tol, **options):
     kind = partial(estimators.Classifier, "logistic") if problem.classes else estimators.Regression
     penalty = {"penalty": "l1" if problem.l1 else "l2", "lambda_1": problem.l1 or problem.l2}
     if problem.l1 and problem.l2:
         penalty |= {"penalty": "elasticnet", "lambda_2": problem.l2}
+    threads = min(pool["num_threads"] for pool in threadpool_info())
     # It allocates a log as long as `max_iter`.
-    options = {"tol": tol, "max_iter": 5000, "verbose": False, "solver": solver}
+    options |= {"tol": tol, "max_iter": 5000, "verbose": False, "n_threads": threads}
     model = kind(**penalty, **options, fit_intercept=problem.intercept)
     return partial(model.fit, problem.rows, problem.y)
 
 
 def _skglm(problem, tol):
-    import skglm
-
     kind = skglm.SparseLogisticRegression if problem.classes else skglm.ElasticNet
     strength = problem.l1 + problem.l2
     model = kind(strength, problem.l1 / strength, tol=tol, max_iter=1000)
@@ -76,8 +76,8 @@ def peers(problem):
     smooth, classes = not problem.l1, problem.classes
     examples, features = problem.rows.shape
     able = {
-        f"Cyanure {solver}": partial(_cyanure, problem, solver=solver)
-        for solver in ("auto", "miso")
+        f"Cyanure {solver}": partial(_cyanure, problem, solver=solver, duality_gap_interval=interval)
+        for solver, interval in [("auto", 5), ("miso", 2), ("qning-miso", 2)]
     }
     if classes in (None, 2):
         able["skglm"] = partial(_skglm, problem)

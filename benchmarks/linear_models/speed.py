@@ -17,6 +17,7 @@ import signal
 import time
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -57,7 +58,6 @@ def attempt(fit, excess_of, cap):
     """The processor time on one thread and the excess, or None if the fit passes the cap."""
 
     def work():
-        threadpool_limits(1)
         signal.setitimer(signal.ITIMER_PROF, cap)
         began = time.process_time()
         model = fit()
@@ -87,6 +87,7 @@ def search(contestant, excess_of, cap, tolerance=TOLERANCES[0]):
     return tolerance, None
 
 
+@threadpool_limits.wrap(1)
 def finalists(problem, last_cap):
     """The tolerances of the peers that could be the fastest. The cap rises until those are known."""
     best = ours(problem, "newton")(GAP / 1000)()
@@ -130,17 +131,17 @@ def own_tolerance(problem):
 def race(problem, known):
     """Each contestant's best time. A peer may use one thread or all, and ours runs as it comes."""
     compile_skglm(problem, known["finalists"])
-    entries = [("auto", ours(problem)(own_tolerance(problem)), None)]
+    entries = [("auto", ours(problem), own_tolerance(problem), None)]
     for name, (tolerance, _) in known["finalists"].items():
-        entries += [(name, peers(problem)[name](tolerance), threads) for threads in (None, 1)]
+        entries += [(name, peers(problem)[name], tolerance, threads) for threads in (None, 1)]
 
-    def timed(fit, threads):
+    def timed(contestant, tolerance, threads):
         threadpool_limits(threads)
-        return best_time(fit, ROUND_SECONDS)
+        return best_time(contestant(tolerance), ROUND_SECONDS)
 
     times = {}
-    for name, fit, threads in entries * ROUNDS:
-        seconds = in_child(lambda: timed(fit, threads))  # noqa: B023
+    for name, *entry in entries * ROUNDS:
+        seconds = in_child(partial(timed, *entry))
         times[name] = min(seconds, times.get(name, math.inf))
     return times
 

@@ -17,7 +17,7 @@ EPOCH_COST = 10  # of SAGA, in products with the data
 MAX_EPOCHS, SLOW = 6, 0.6
 
 
-def automatic(point: Point) -> Iterator[Point]:
+def automatic(point: Point, goal) -> Iterator[Point]:
     """Take epochs of SAGA while their gains shrink quickly, which they do unless κ is far above n.
 
     When they no longer do, or the optimum is near, Newton's steps are the cheaper ones.
@@ -30,7 +30,7 @@ def automatic(point: Point) -> Iterator[Point]:
             yield (point := following)
             if gain >= SLOW * earlier_gain:
                 break
-    yield from newton(point)
+    yield from newton(point, goal)
 
 
 def _saga_pays(problem: Problem) -> bool:

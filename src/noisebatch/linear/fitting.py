@@ -13,6 +13,7 @@ from sklearn.utils import check_random_state
 from noisebatch.errors import NOT_NEGATIVE, InputError, one_of, whole_from
 from noisebatch.linear import validation
 from noisebatch.linear.compiling import Floats
+from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Problem
@@ -85,17 +86,17 @@ def fit_weights(
     def seed() -> np.random.Generator:
         return np.random.default_rng(check_random_state(estimator.random_state).randint(2**31 - 1))
 
-    goal = estimator.tol * unit
-    solution = solve(problem, solver, start, goal, estimator.max_iter, seed, callback, unit)
+    goal = Goal(estimator.tol, unit, gap_only=solver == "sgd")
+    solution = solve(problem, solver, start, goal, estimator.max_iter, seed, callback)
     if centre is not None:
         solution.weights[-1] -= centre @ solution.weights[:-1]
-    if (last := solution.history[-1]).gap > goal:
+    if (last := solution.history[-1]).gap > goal.tol * unit or solution.cut_short:
         advice = "Rounding allows no better here, so raise tol, or drop a negligible penalty"
-        if last.iteration == estimator.max_iter:
+        if solution.cut_short:
             advice = "Raise max_iter or tol" + ("" if solver in SECOND_ORDER else ", or try auto")
         warnings.warn(
             f"{solver} stopped after {last.iteration} iterations at a gap of {last.gap:.2g}, "
-            f"short of {goal:.2g}. {advice}.",
+            f"short of tol={goal.tol:.2g}. {advice}.",
             ConvergenceWarning,
             stacklevel=3,
         )

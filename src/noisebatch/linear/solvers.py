@@ -8,28 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from noisebatch.errors import InputError
 from noisebatch.linear.automatic import automatic
 from noisebatch.linear.compiling import Floats
 from noisebatch.linear.first_order import tuned
 from noisebatch.linear.newton.line_search import newton
-from noisebatch.linear.objective.duality_gap import lower_bound, scaled_gradient
-from noisebatch.linear.objective.penalty import inner
+from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.problem import Point, Problem
 
 Seed = Callable[[], np.random.Generator]
-SOLVERS: dict[str, Callable[[Point, Seed], Iterator[Point]]] = {
-    "auto": lambda start, _: automatic(start),
-    "newton": lambda start, _: newton(start),
-    "saga": lambda start, seed: tuned.variance_reduced(start, seed(), renew=True),
-    "svrg": lambda start, seed: tuned.variance_reduced(start, seed(), renew=False),
-    "katyusha": lambda start, seed: tuned.katyusha(start, seed()),
-    "sgd": lambda start, seed: tuned.sgd(start, seed()),
-    "gd": lambda start, _: tuned.full_gradient(start, extrapolate=False),
-    "fista": lambda start, _: tuned.full_gradient(start, extrapolate=True),
+SOLVERS: dict[str, Callable[[Point, Goal, Seed], Iterator[Point]]] = {
+    "auto": lambda start, goal, _: automatic(start, goal),
+    "newton": lambda start, goal, _: newton(start, goal),
+    "saga": lambda start, _, seed: tuned.variance_reduced(start, seed(), renew=True),
+    "svrg": lambda start, _, seed: tuned.variance_reduced(start, seed(), renew=False),
+    "katyusha": lambda start, _, seed: tuned.katyusha(start, seed()),
+    "sgd": lambda start, _, seed: tuned.sgd(start, seed()),
+    "gd": lambda start, *_: tuned.full_gradient(start, extrapolate=False),
+    "fista": lambda start, *_: tuned.full_gradient(start, extrapolate=True),
 }
 SECOND_ORDER = ("auto", "newton")
-NEWTON_PATIENCE = 8  # steps without a better objective or gap, after which only rounding is left
+# Iterations without a better objective or shortfall, after which only rounding is left.
+NEWTON_PATIENCE, PATIENCE, ROUNDING = 4, 30, 1e-15
 
 
 class Record(NamedTuple):
@@ -45,40 +44,35 @@ class Record(NamedTuple):
 class Solution(NamedTuple):
     weights: Floats
     history: list[Record]
+    cut_short: bool
 
 
 def solve(
     problem: Problem,
     solver: str,
     start: Floats,
-    goal: float,
+    goal: Goal,
     max_iter: int,
     seed: Seed,
     callback: Callable[[Record], object] | None = None,
-    unit: float = 1.0,
 ) -> Solution:
-    """Stop at a gap of `goal`. `unit` is the objective's natural size."""
+    """Stop at the goal, at `max_iter`, or where only rounding is left."""
     began, point = time.perf_counter(), problem.at(start)
-    points = chain([point], islice(SOLVERS[solver](point, seed), max_iter))
+    points = chain([point], islice(SOLVERS[solver](point, goal, seed), max_iter))
+    patience = NEWTON_PATIENCE if solver in SECOND_ORDER else PATIENCE
     history: list[Record] = []
-    bound, lowest, closest, idle = 0.0, math.inf, math.inf, 0
+    lowest, closest, idle = math.inf, math.inf, 0
     for iteration, point in enumerate(points):
-        objective = point.objective
-        if not math.isfinite(objective + inner(point.gradient, point.gradient)):
-            raise InputError("the objective overflowed; scale the features and the targets down")
-        if problem.penalty.l1 or problem.penalty.l2:
-            bound = max(bound, lower_bound(point))
-            gap = max(objective - bound, 0.0)
-        else:
-            gap = min(objective, scaled_gradient(point) * math.sqrt(unit))
+        objective, (gap, shortfall) = point.objective, goal.assess(point)
         seconds = time.perf_counter() - began
         history.append(Record(iteration, problem.evaluations, seconds, objective, gap))
         if callback is not None:
             callback(history[-1])
-        idle = 0 if objective < lowest or gap < closest else idle + 1
-        lowest, closest = min(lowest, objective), min(closest, gap)
+        idle = 0 if objective < lowest * (1 - ROUNDING) or shortfall < closest else idle + 1
+        lowest, closest = min(lowest, objective), min(closest, shortfall)
         # Zero weights can be within the gap under a strong penalty, but they rank nothing.
         started = iteration or start[:-1].any() or not (gap and point.gradient[:-1].any())
-        if (gap <= goal and started) or (solver in SECOND_ORDER and idle > NEWTON_PATIENCE):
-            break
-    return Solution(point.weights, history)
+        proven = solver in SECOND_ORDER or gap <= goal.tol * goal.unit
+        if (shortfall <= 1 and started) or (idle > patience and proven):
+            return Solution(point.weights, history, False)
+    return Solution(point.weights, history, iteration == max_iter)

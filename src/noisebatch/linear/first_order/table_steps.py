@@ -43,15 +43,19 @@ def into_corrections(
 
 
 @inlined
-def prefetch_sparse(rows: Csr, examples: Examples, order: Integers, t: int) -> None:
+def prefetch_entries(rows: Csr, order: Integers, t: int) -> None:
     prefetch(rows.starts, order[min(t + 2 * AHEAD, len(order) - 1)])
     i = order[min(t + AHEAD, len(order) - 1)]
-    first = np.intp(rows.starts[i])
-    prefetch(rows.columns, first)
-    prefetch(rows.columns, first + 16)
-    prefetch(rows.values, first)
-    prefetch(rows.values, first + 8)
-    prefetch(rows.values, first + 16)
+    for p in range(np.intp(rows.starts[i]), np.intp(rows.starts[i + 1]) + 15, 16):
+        prefetch(rows.columns, p)
+        prefetch(rows.values, p)
+        prefetch(rows.values, p + 8)
+
+
+@inlined
+def prefetch_sparse(rows: Csr, examples: Examples, order: Integers, t: int) -> None:
+    prefetch_entries(rows, order, t)
+    i = order[min(t + AHEAD, len(order) - 1)]
     prefetch(examples.table, i * examples.table.shape[1])
     prefetch(examples.targets, i)
     prefetch(examples.fractions, i)

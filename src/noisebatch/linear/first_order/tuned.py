@@ -70,7 +70,7 @@ def variance_reduced(point: Point, random: Generator, renew: bool) -> Iterator[P
     # From zero, a first epoch with an empty table gets further than one with a snapshot.
     cold = not point.weights[:-1].any()
     while True:
-        local = np.einsum("ik->i", problem.loss.curvatures(point.slopes))
+        local = np.einsum("ik->i", point.loss.curvatures) / problem.fractions
         local = np.clip(HEADROOM * local, LEAST_CURVATURE * geometry.worst, geometry.worst)
         probabilities, boosts, smoothness = geometry.sampling(local)
         if not cold:
@@ -165,7 +165,7 @@ def full_gradient(point: Point, extrapolate: bool) -> Iterator[Point]:
         new = method.step(scales / smoothness)
         move, shift = new.weights - before.ahead.weights, new.margins - before.ahead.margins
         # By convexity, this bounds how far the loss rose above its tangent.
-        rise = inner(problem.fractions[:, None] * shift, new.slopes - before.ahead.slopes)
+        rise = inner(shift, new.loss.pulls - before.ahead.loss.pulls)
         room = smoothness * inner(diagonal[:, None] * move, move)
         # No L can exceed the scaled Hessian's trace, so past that the test only sees rounding.
         if rise > room and smoothness < len(diagonal):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel, summing_kernel
 from noisebatch.linear.kernels.instructions import LANES, load, prefetch, store
 
 AHEAD = 12  # entries between asking for a row of weights and using it
@@ -44,6 +44,25 @@ def prefetch_row(array: Floats, columns: Integers, entry: Any) -> None:
 
 
 @inlined
+def row_times(rows: Csr, i: int, weights: Floats, k: int, classes: int | None, power: int | None) -> Any:
+    """Row i's margin, or its margins for the lane of outputs from k on."""
+    starts, columns, values = rows
+    width = 1 if classes is None else weights.shape[1]
+    p, end = np.intp(starts[i]), np.intp(starts[i + 1])
+    # Two sums, so that an addition need not wait for the one before.
+    even = load(weights, (len(weights) - 1) * width + k, classes)
+    odd = even - even
+    while p + 1 < end:
+        one, other = np.uintp(p), np.uintp(p + 1)
+        even = even + raised(values[one], power) * load(weights, columns[one] * width + k, classes)
+        odd = odd + raised(values[other], power) * load(weights, columns[other] * width + k, classes)
+        p += 2
+    if p < end:
+        odd = odd + raised(values[p], power) * load(weights, columns[p] * width + k, classes)
+    return even + odd
+
+
+@inlined
 def _add_row(target: Floats, row: int, factor: float, source: Floats, source_row: int) -> None:
     """target[row] += factor * source[source_row]."""
     width = target.shape[1]
@@ -68,10 +87,7 @@ def multiply(
     starts, columns, values = rows
     for i in range(first, last):
         if classes is None:
-            total = weights[-1, 0]
-            for p in range(starts[i], starts[i + 1]):
-                total += raised(values[p], power) * load(weights, columns[p], None)
-            margins[i, 0] = total
+            margins[i, 0] = row_times(rows, i, weights, 0, None, power)
         else:
             for k in range(classes):
                 margins[i, k] = weights[-1, k]
@@ -101,6 +117,15 @@ def multiply_transposed(
             else:
                 prefetch_row(sums, columns, np.intp(p) + AHEAD)
                 _add_row(sums, columns[p], value, slopes, i)
+
+
+@summing_kernel
+def square_lengths(rows: Csr, squares: Floats) -> None:
+    for i in range(len(squares)):
+        total = 0.0
+        for p in range(rows.starts[i], rows.starts[i + 1]):
+            total += np.float64(rows.values[p]) ** 2
+        squares[i] = total
 
 
 @kernel

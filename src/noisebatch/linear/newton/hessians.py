@@ -21,11 +21,11 @@ def partial_hessian(point: Point, features: Integers, classes: Integers, draws: 
     For one output it is exact. Otherwise it is built from about `draws` terms.
     """
     problem, intercept = point.problem, point.problem.rows.features
-    if point.coupling is None:
-        hessian = problem.rows.gram(point.curvatures[:, 0], features[features < intercept])
+    if point.loss.coupling is None:
+        hessian = problem.rows.gram(point.loss.curvatures[:, 0], features[features < intercept])
         return hessian if problem.intercept else hessian[:-1, :-1].copy()
-    hessian, by_class = np.zeros((len(features),) * 2), point.coupling.T.copy()
-    unit = point.curvatures.sum() / 2 / draws
+    hessian, by_class = np.zeros((len(features),) * 2), point.loss.coupling.T.copy()
+    unit = point.loss.curvatures.sum() / 2 / draws
     for one, other in combinations(range(problem.outputs), 2):
         own = np.flatnonzero((classes == one) | (classes == other))
         factors = problem.fractions * by_class[one] * by_class[other]

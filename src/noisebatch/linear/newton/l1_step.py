@@ -12,7 +12,6 @@ from noisebatch.linear.newton.hessians import partial_hessian, partial_hessian_c
 from noisebatch.linear.newton.quadratic_models import ColumnModel, MatrixModel, Model
 from noisebatch.linear.numerics.factoring import MAX_SIZE, factoring_cost
 from noisebatch.linear.objective.losses import SQUARES
-from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Point, Problem
 
 NEWCOMERS = 100  # for each output; or as many as are non-zero already, if that is more
@@ -42,7 +41,7 @@ class SparseStep:
         features, classes = np.divmod(chosen, outputs)
         damping = np.zeros(len(chosen))
         if problem.loss.code != SQUARES:
-            pulls = np.abs(_steepest(problem.penalty, penalised, start, gradient))
+            pulls = np.abs(problem.penalty.steepest(start, gradient, penalised))
             damping = pulls * problem.damping_per_pull[features]
             # With the working set settled, slow progress comes from too rough a sampled Hessian.
             settled = abs(len(chosen) - self._last_size) <= len(chosen) / 100
@@ -74,7 +73,7 @@ class SparseStep:
         """Ascending places in the flattened weights."""
         weights = point.weights[:-1].ravel()
         chosen = weights != 0
-        urge = np.abs(self.problem.penalty.excess(point.gradient[:-1].ravel()))
+        urge = np.abs(self.problem.penalty.steepest(weights, point.gradient[:-1].ravel(), len(weights)))
         waiting = np.flatnonzero((urge > 0) & ~chosen)
         room = max(NEWCOMERS * self.problem.outputs, int(np.count_nonzero(chosen)))
         if len(waiting) > room:
@@ -89,16 +88,10 @@ class SparseStep:
         return size <= MAX_SIZE and (cheap or cost <= ENTRY_COST * rows.entries(features))
 
 
-def _steepest(penalty: Penalty, penalised: int, x: Floats, gradient: Floats) -> Floats:
-    steepest = penalty.steepest(x, gradient)
-    steepest[penalised:] = gradient[penalised:]
-    return steepest
-
-
 def _violation(model: Model, x: Floats, gradient: Floats) -> float:
     """The size of the smallest subgradient, whatever the features' scales."""
     curvature = model.diagonal + model.penalty.l2
-    steepest = _steepest(model.penalty, model.penalised, x, gradient)
+    steepest = model.penalty.steepest(x, gradient, model.penalised)
     return float(np.sqrt((steepest**2 / (curvature + 1e-100)).sum()))
 
 
@@ -109,7 +102,7 @@ def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
     if not len(free):
         return
     ridge = np.where(under_penalty, model.penalty.l2, 0.0)
-    steepest = _steepest(model.penalty, model.penalised, x, gradient)
+    steepest = model.penalty.steepest(x, gradient, model.penalised)
     step = np.zeros(len(x))
     step[free] = model.solve_face(free, ridge[free], steepest[free])
     closing = under_penalty & (x * step < 0)

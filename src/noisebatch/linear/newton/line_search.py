@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from noisebatch.linear.compiling import Floats
 from noisebatch.linear.newton.l1_step import SparseStep
 from noisebatch.linear.newton.smooth_step import SmoothStep
+from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point
@@ -14,7 +15,7 @@ SUFFICIENT, HALVINGS, ROUNDING = 1e-4, 60, 1e-14
 LOOSEST, TIGHTEST = 0.3, 0.01
 
 
-def newton(point: Point) -> Iterator[Point]:
+def newton(point: Point, goal: Goal) -> Iterator[Point]:
     """Ends when no step lowers the objective."""
     problem = point.problem
     step = SmoothStep(problem) if problem.penalty.smooth else SparseStep(problem)

@@ -163,8 +163,8 @@ class ColumnModel(Model):
         self.columns = problem.rows.columns(distinct)
         places = np.searchsorted(distinct, features)
         self.pairs = np.column_stack([places, outputs]).astype(np.uintp)
-        curvatures = np.ascontiguousarray(point.curvatures.T)
-        self.p = None if point.coupling is None else np.ascontiguousarray(point.coupling.T)
+        curvatures = np.ascontiguousarray(point.loss.curvatures.T)
+        self.p = None if point.loss.coupling is None else np.ascontiguousarray(point.loss.coupling.T)
         self.u = curvatures if self.p is None else self.p * problem.fractions
         self.damping, self.diagonal = damping, damping.copy()
         squares = self.columns._replace(values=self.columns.values**2)

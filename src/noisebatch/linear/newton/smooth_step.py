@@ -46,7 +46,7 @@ class SmoothStep:
         if overshot:  # damping costs two sweeps to set up, so it waits until it is needed
             ridge = ridge + (problem.damping_per_pull * np.abs(gradient).max(axis=1))[:, None]
         if self._build_cost <= max(CHEAP, self._products):
-            self._factors = self._factored(point.curvatures, ridge)
+            self._factors = self._factored(point.loss.curvatures, ridge)
             self._products = 0
             if problem.outputs == 1 and self._sampled_fraction == 1:
                 return -self._solve(gradient)
@@ -86,7 +86,7 @@ class SmoothStep:
 
     def _diagonal_solver(self, point: Point, ridge: Floats) -> Operator:
         problem = self.problem
-        curvatures = point.curvatures.mean(axis=1, keepdims=True)
+        curvatures = point.loss.curvatures.mean(axis=1, keepdims=True)
         diagonal = DIAGONAL_SHARE * problem.rows.transposed(curvatures, power=2) + ridge
         inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
         inverse[-1] *= problem.intercept

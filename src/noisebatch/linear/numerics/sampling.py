@@ -33,10 +33,15 @@ def _shuffle(order: Integers, uniforms: Floats) -> None:
         order[t], order[other] = order[other], order[t]
 
 
+def shuffle(order: Integers, random: np.random.Generator) -> None:
+    """In place, and in half the time of NumPy's."""
+    _shuffle(order, random.random(len(order)))
+
+
 def shuffled_epoch(probabilities: Floats, random: np.random.Generator) -> Integers:
     """As many draws as there are examples. With equal probabilities, that is a permutation."""
     order = evenly_spaced(probabilities, len(probabilities), random.random())
-    _shuffle(order, random.random(len(order)))
+    shuffle(order, random)
     return order
 
 

@@ -1,67 +1,97 @@
-"""How far a point can be from the optimum, at most.
+"""How far a point's objective can be above the minimum, at most.
 
-For any slopes θ, D(θ) = −Σ s_i loss*(θ_i) − ψ*(−Σ s_i a_i θ_i) is a lower bound of the objective,
-provided that Σ s_i θ_i = 0 when there is an intercept. At the optimum's own slopes it is tight.
+Take any slopes θ, with Σ s_i θ_i = 0 if there is an intercept, and let g = Σ s_i a_i θ_i. By
+Fenchel duality the distance is at most the sum of two terms, neither of which is negative:
+
+    the penalty's:  ψ(w) + ψ*(−g) + g·w
+    the loss's:     Σ s_i (loss(z_i) + loss*(θ_i) − θ_i·z_i)
+
+The loss's term is 0 for the point's own slopes. They are changed only as far as they must be, and
+the term is then bounded in closed form, so that no conjugate is evaluated.
 """
 
 import math
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats
-from noisebatch.linear.objective.penalty import inner
-from noisebatch.linear.objective.problem import Point, Problem
+from noisebatch.linear.compiling import Floats, kernel, summing_kernel
+from noisebatch.linear.numerics.factoring import Factor
+from noisebatch.linear.objective.losses import SQUARES
+from noisebatch.linear.objective.penalty import Penalty
+from noisebatch.linear.objective.problem import Point
+
+BALANCED = 1e-15  # a mean slope that is this small, beside the loss's root, is rounding
 
 
-def lower_bound(point: Point) -> float:
-    """The dual value of the point's slopes, made feasible. No loss is negative, so 0 is a bound."""
+def duality_gap(point: Point) -> float:
+    """For a problem with a penalty. No loss is negative, so the objective itself is a bound."""
     problem, penalty = point.problem, point.problem.penalty
-    if problem.intercept:
-        slopes = _balanced(point)
-        if slopes is None:
-            return 0.0
-        gradient = problem.pull_back(slopes)[:-1]
-    else:
-        slopes, gradient = point.slopes, point.gradient[:-1]
-    bound = 0.0
+    balanced = _balanced(point)
+    if balanced is None:
+        return point.objective
+    gradient, of_loss = balanced
+    sums = _penalty_sums(point.weights[:-1].ravel(), gradient[:-1].ravel(), penalty)
+    slack, squares, along = sums
+    gap = point.objective
     if penalty.l2:
-        excess = penalty.excess(gradient)
-        bound = max(bound, _loss_bound(problem, slopes) - inner(excess, excess) / (2 * penalty.l2))
+        gap = min(gap, of_loss + slack + squares / (2 * penalty.l2))
     if penalty.l1:
-        # Shrunk until the L1 term holds the whole gradient, the slopes make ψ* zero.
-        reach = max(1, -gradient.min() / penalty.l1, gradient.max() / penalty.l1_below)
-        bound = max(bound, _loss_bound(problem, slopes / reach))
-    return bound
+        # Shrunk until the L1 term holds the whole gradient, the slopes make ψ* zero. The loss's
+        # term is convex in them, and is the loss itself where they are zero.
+        lowest, highest = gradient[:-1].min(), gradient[:-1].max()
+        kept = 1 / max(1, -lowest / penalty.l1, highest / penalty.l1_below)
+        of_loss += point.loss.value * (1 - kept) ** (2 if problem.loss.code == SQUARES else 1)
+        gap = min(gap, of_loss + point.objective - point.loss.value + kept * along)
+    return max(float(gap), 0.0)
 
 
-def scaled_gradient(point: Point) -> float:
-    """The certificate without a penalty, where the dual has no usable point.
+@summing_kernel
+def _penalty_sums(weights: Floats, gradient: Floats, penalty: Penalty) -> tuple[float, float, float]:
+    """The penalty's term is slack + squares / 2 l2. The third sum is g·w."""
+    slack = squares = along = 0.0
+    for j in range(len(weights)):
+        held = min(max(gradient[j], -penalty.l1), penalty.l1_below)
+        slack += penalty.l1 * abs(weights[j]) + held * weights[j]
+        squares += (penalty.l2 * weights[j] + (gradient[j] - held)) ** 2
+        along += gradient[j] * weights[j]
+    return slack, squares, along
 
-    It is the largest entry of the gradient, each taken as if its feature had mean square 1.
+
+def _balanced(point: Point) -> tuple[Floats, float] | None:
+    """The gradient of slopes whose mean is zero, and a bound on the loss's term for them.
+
+    They are the slopes after a Newton step on the intercept, to first order. For probabilities the
+    term is a Kullback-Leibler divergence, which is at most the χ² distance: the step's decrement.
     """
-    problem, gradient = point.problem, point.gradient
-    steepest = np.vstack([problem.penalty.steepest(point.weights, gradient)[:-1], gradient[-1:]])
-    sizes = np.sqrt(problem.mean_squares)
-    return float(np.abs(steepest[sizes > 0] / sizes[sizes > 0, None]).max())
-
-
-def _loss_bound(problem: Problem, slopes: Floats) -> float:
-    conjugates = problem.loss.conjugates(slopes)
-    return -math.inf if conjugates is None else -inner(problem.fractions, conjugates)
-
-
-def _balanced(point: Point) -> Floats | None:
-    """The slopes after a Newton step on the intercept, to first order. Their mean is zero."""
-    fractions = point.problem.fractions
-    imbalance = np.einsum("i,ik->k", fractions, point.slopes)
-    if point.coupling is None:
-        hessian = point.curvatures.sum()
-        shift = imbalance / hessian if hessian > 0 else imbalance
+    problem, imbalance, coupling = point.problem, point.gradient[-1], point.loss.coupling
+    if np.abs(imbalance).max() <= BALANCED * math.sqrt(point.loss.value):
+        return point.gradient, 0.0
+    if coupling is None:
+        shift = imbalance / max(point.loss.curvatures.sum(), 1e-300)
     else:
-        weighted = fractions[:, None] * point.coupling
-        hessian = np.diag(weighted.sum(axis=0)) - np.einsum("ik,il->kl", weighted, point.coupling)
-        shift = np.linalg.lstsq(hessian, imbalance, rcond=1e-14)[0]
-    slopes = point.slopes - point.hessian_times(shift[None, :]) / fractions[:, None]
-    left = np.abs(np.einsum("i,ik->k", fractions, slopes)).max()
+        hessian = np.zeros((problem.outputs,) * 2)
+        _add_intercept_hessian(coupling, problem.fractions, hessian)
+        shift = Factor(hessian).solve(imbalance)
+        shift -= (shift.max() + shift.min()) / 2
+    # A longer step could take a probability below 0.
+    if problem.loss.code != SQUARES and not np.abs(shift).max() <= 0.5:
+        return None
+    change = point.hessian_times(np.tile(shift, (problem.rows.examples, 1)))
+    gradient = point.gradient - problem.pull_back(change)
     # Saturated probabilities leave no curvature with which to take up the imbalance.
-    return slopes if left <= 1e-12 * max(np.abs(point.slopes).max(), 1e-3) else None
+    left = np.abs(gradient[-1]).max() > 1e-9 * np.abs(imbalance).max() + BALANCED
+    return None if left else (gradient, float(shift @ imbalance))
+
+
+@kernel
+def _add_intercept_hessian(p: Floats, fractions: Floats, hessian: Floats) -> None:
+    for i in range(len(p)):
+        for k in range(p.shape[1]):
+            for other in range(k):
+                pair = fractions[i] * p[i, k] * p[i, other]
+                hessian[k, other] -= pair
+    for k in range(p.shape[1]):
+        for other in range(k):
+            hessian[other, k] = pair = hessian[k, other]
+            hessian[k, k] -= pair
+            hessian[other, other] -= pair

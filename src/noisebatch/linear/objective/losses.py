@@ -1,17 +1,19 @@
 """The losses, as functions of the margins z = aW + b, which have one row for each example.
 
-A slope is a loss's derivative in z. Every solver takes its slopes from `turn_into_slopes`.
+A slope is a loss's derivative in z. Steps on one example take theirs from `turn_into_slopes`. A
+whole pass takes them from `Loss.evaluate`, where NumPy's vectorised exp and log do the heavy part.
 """
 
 import math
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats, inlined, kernel
+from noisebatch.linear.compiling import Floats, inlined, kernel, summing_kernel
+from noisebatch.linear.objective.penalty import inner
 
 SQUARES, LOGISTIC, SOFTMAX = range(3)
-TINY = 1e-300
 
 
 @inlined
@@ -33,17 +35,19 @@ def turn_into_slopes(loss: int, margins: Floats, outputs: int, target: float) ->
         margins[0] -= target
 
 
-@kernel
-def _fill_slopes(
-    loss: int, margins: Floats, classes: int | None, targets: Floats, slopes: Floats, own: Floats
-) -> None:
-    outputs = 1 if classes is None else classes
-    for i in range(len(margins)):
-        for k in range(outputs):
-            own[k] = margins[i, k]
-        turn_into_slopes(loss, own, outputs, targets[i])
-        for k in range(outputs):
-            slopes[i, k] = own[k]
+class Evaluation(NamedTuple):
+    """The mean loss, and a row for each example. All but `coupling` are times its fraction.
+
+    Attributes:
+        pulls: the slopes.
+        curvatures: the diagonal of the example's Hessian in its margins.
+        coupling: p, where the outputs interact and that Hessian is diag(p) − ppᵀ.
+    """
+
+    value: float
+    pulls: Floats
+    curvatures: Floats
+    coupling: Floats | None = None
 
 
 class Loss(ABC):
@@ -56,26 +60,8 @@ class Loss(ABC):
     def __init__(self, targets: Floats) -> None:
         self.targets = np.array(targets, dtype=np.float64)
 
-    def slopes(self, margins: Floats) -> Floats:
-        slopes, own = np.empty_like(margins), np.empty(margins.shape[1])
-        _fill_slopes(self.code, margins, self.classes, self.targets, slopes, own)
-        return slopes
-
     @abstractmethod
-    def values(self, margins: Floats) -> Floats:
-        """Each example's loss."""
-
-    @abstractmethod
-    def conjugates(self, slopes: Floats) -> Floats | None:
-        """Each example's Fenchel conjugate, or None if a slope is outside its domain."""
-
-    @abstractmethod
-    def curvatures(self, slopes: Floats) -> Floats:
-        """The diagonal of each example's Hessian, at the margins that gave these slopes."""
-
-    def coupling(self, slopes: Floats) -> Floats | None:
-        """p, where the outputs interact and an example's Hessian is diag(p) − ppᵀ."""
-        return None
+    def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation: ...
 
 
 class Squares(Loss):
@@ -83,14 +69,10 @@ class Squares(Loss):
 
     name, code = "squares", SQUARES
 
-    def values(self, margins: Floats) -> Floats:
-        return 0.5 * (margins[:, 0] - self.targets) ** 2
-
-    def conjugates(self, slopes: Floats) -> Floats:
-        return slopes[:, 0] * (0.5 * slopes[:, 0] + self.targets)
-
-    def curvatures(self, slopes: Floats) -> Floats:
-        return np.ones_like(slopes)
+    def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation:
+        errors = margins[:, 0] - self.targets
+        pulls = fractions * errors
+        return Evaluation(inner(pulls, errors) / 2, pulls[:, None], fractions[:, None])
 
 
 class Logistic(Loss):
@@ -98,23 +80,26 @@ class Logistic(Loss):
 
     name, code = "logistic", LOGISTIC
 
-    def __init__(self, targets: Floats) -> None:
-        super().__init__(targets)
-        self._wrong_way = 1 - 2 * self.targets
+    def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation:
+        odds = np.copysign(margins, -1.0)
+        logs = np.log1p(np.exp(odds, out=odds))
+        value = _finish_logistic(margins.ravel(), self.targets, fractions, odds.ravel(), logs.ravel())
+        return Evaluation(value, odds, logs)
 
-    def values(self, margins: Floats) -> Floats:
-        error = self._wrong_way * margins[:, 0]
-        values: Floats = np.maximum(error, 0) + np.log1p(np.exp(-np.abs(error)))
-        return values
 
-    def conjugates(self, slopes: Floats) -> Floats | None:
-        wrong = self._wrong_way * slopes[:, 0]  # the probability of the wrong label
-        if wrong.min() < 0 or wrong.max() > 1:
-            return None
-        return _x_log_x(wrong) + _x_log_x(1 - wrong)
-
-    def curvatures(self, slopes: Floats) -> Floats:
-        return _variances(slopes)
+@summing_kernel
+def _finish_logistic(
+    margins: Floats, targets: Floats, fractions: Floats, odds: Floats, logs: Floats
+) -> float:
+    """Turns exp(−|z|) into the pulls, and log(1 + exp(−|z|)) into the curvatures."""
+    total = 0.0
+    for i in range(len(margins)):
+        wrong_way, likelier = 1 - 2 * targets[i], 1 / (1 + odds[i])
+        error, rarer = wrong_way * margins[i], odds[i] * likelier
+        total += fractions[i] * (logs[i] + (error if error > 0 else 0.0))
+        odds[i] = fractions[i] * wrong_way * (likelier if error > 0 else rarer)
+        logs[i] = fractions[i] * likelier * rarer
+    return total
 
 
 class Softmax(Loss):
@@ -125,36 +110,45 @@ class Softmax(Loss):
     def __init__(self, targets: Floats, classes: int) -> None:
         super().__init__(targets)
         self.classes = classes
-        self._labelled = np.arange(len(targets)), self.targets.astype(np.intp)
 
-    def values(self, margins: Floats) -> Floats:
-        by_class = margins.T.copy()  # NumPy reduces a short last axis slowly
-        by_class -= by_class.max(axis=0)
-        own = by_class.T[self._labelled]
-        values: Floats = np.log(np.exp(by_class, out=by_class).sum(axis=0)) - own
-        return values
-
-    def conjugates(self, slopes: Floats) -> Floats | None:
-        probabilities = self.coupling(slopes)
-        if probabilities.min() < 0:
-            return None
-        conjugates: Floats = np.einsum("ik->i", _x_log_x(probabilities))
-        return conjugates
-
-    def curvatures(self, slopes: Floats) -> Floats:
-        return _variances(slopes)
-
-    def coupling(self, slopes: Floats) -> Floats:
-        probabilities = slopes.copy()
-        probabilities[self._labelled] += 1
-        return probabilities
+    def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation:
+        shape, beyond = margins.shape, np.empty(len(margins))
+        odds, pulls, curvatures = np.empty(shape), np.empty(shape), np.empty(shape)
+        behind = _subtract_largest(margins, self.targets, fractions, odds)
+        _finish_softmax(np.exp(odds, out=odds), self.targets, fractions, pulls, curvatures, beyond)
+        value = behind + inner(fractions, np.log1p(beyond, out=beyond))
+        return Evaluation(value, pulls, curvatures, odds)
 
 
-def _variances(slopes: Floats) -> Floats:
-    """p (1 − p), where a slope's size is p or 1 − p."""
-    sizes: Floats = np.abs(slopes)
-    return sizes * (1 - sizes)
+@kernel
+def _subtract_largest(margins: Floats, targets: Floats, fractions: Floats, out: Floats) -> float:
+    """Returns by how much the labels' margins are behind the largest, on average."""
+    behind = 0.0
+    for i in range(len(margins)):
+        top = margins[i, 0]
+        for k in range(margins.shape[1]):
+            top = margins[i, k] if margins[i, k] > top else top
+        for k in range(margins.shape[1]):
+            out[i, k] = margins[i, k] - top
+        behind -= fractions[i] * out[i, np.uintp(targets[i])]
+    return behind
 
 
-def _x_log_x(x: Floats) -> Floats:
-    return x * np.log(x + TINY)
+@kernel
+def _finish_softmax(
+    odds: Floats, targets: Floats, fractions: Floats, pulls: Floats, curvatures: Floats, beyond: Floats
+) -> None:
+    """Turns the odds into probabilities. `beyond` gets their sum less 1.
+
+    The label's are kept apart, so that a probability near 1 loses no digit of its complement.
+    """
+    for i in range(len(odds)):
+        label, others = np.uintp(targets[i]), 0.0
+        for k in range(odds.shape[1]):
+            others += odds[i, k] * (k != targets[i])
+        beyond[i], scale = others + (odds[i, label] - 1), 1 / (others + odds[i, label])
+        for k in range(odds.shape[1]):
+            odds[i, k] = p = odds[i, k] * scale
+            pulls[i, k], curvatures[i, k] = fractions[i] * p, fractions[i] * p * (1 - p)
+        pulls[i, label] = -fractions[i] * others * scale
+        curvatures[i, label] = -pulls[i, label] * odds[i, label]

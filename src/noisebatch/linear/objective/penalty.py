@@ -24,19 +24,33 @@ class Penalty(NamedTuple):
         return self.l1_below == 0
 
     def value(self, weights: Floats) -> float:
-        value = 0.5 * self.l2 * inner(weights, weights) if self.l2 else 0.0
-        return value + self.l1 * float(np.abs(weights).sum()) if self.l1 else value
+        return _value(weights.ravel(), self.l2, self.l1)
 
-    def excess(self, gradient: Floats) -> Floats:
-        """The part of a gradient that the L1 term cannot hold at a weight of zero."""
-        if self.smooth:
-            return gradient
-        return gradient - np.minimum(np.maximum(gradient, -self.l1), self.l1_below)
+    def steepest(self, weights: Floats, gradient: Floats, penalised: int) -> Floats:
+        """The smallest subgradient of loss + ψ, from the loss's gradient. The first `penalised`
+        entries are under ψ."""
+        steepest = gradient.copy()
+        _add_penalty(weights.ravel(), steepest.ravel(), penalised, *self)
+        return steepest
 
-    def steepest(self, weights: Floats, gradient: Floats) -> Floats:
-        """The smallest subgradient of loss + ψ, from the loss's gradient."""
-        moving = gradient + self.l2 * weights + self.l1 * np.sign(weights)
-        return np.where(weights == 0, self.excess(gradient), moving)
+
+@summing_kernel
+def _value(weights: Floats, l2: float, l1: float) -> float:
+    total = 0.0
+    for j in range(len(weights)):
+        total += abs(weights[j]) * (0.5 * l2 * abs(weights[j]) + l1)
+    return total
+
+
+@kernel
+def _add_penalty(
+    weights: Floats, gradient: Floats, penalised: int, l2: float, l1: float, l1_below: float
+) -> None:
+    for j in range(penalised):
+        # At zero, the L1 term holds as much of the gradient as it can.
+        held = min(max(gradient[j], -l1), l1_below)
+        held = -l1 if weights[j] > 0 else l1 if weights[j] < 0 else held
+        gradient[j] += l2 * weights[j] - held
 
 
 NO_PENALTY = Penalty(0.0, 0.0, 0.0)

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats
-from noisebatch.linear.objective.losses import Loss
-from noisebatch.linear.objective.penalty import Penalty, inner
+from noisebatch.linear.compiling import Floats, kernel
+from noisebatch.linear.objective.losses import Evaluation, Loss
+from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.rows import Rows
 
 MARGIN_REACH = 10
@@ -40,9 +40,9 @@ class Problem:
             return Point(self, weights, np.zeros((self.rows.examples, self.outputs)))
         return Point(self, weights, self.rows.times(weights))
 
-    def pull_back(self, slopes: Floats) -> Floats:
-        """Σ s_i a_i slope_i, in the shape of the weights."""
-        sums = self.rows.transposed(self.fractions[:, None] * slopes)
+    def pull_back(self, pulls: Floats) -> Floats:
+        """Σ a_i pull_i, in the shape of the weights."""
+        sums = self.rows.transposed(pulls)
         if not self.intercept:
             sums[-1] = 0
         return sums
@@ -75,34 +75,36 @@ class Point:
         self.problem, self.weights, self.margins = problem, weights, margins
 
     @cached_property
+    def loss(self) -> Evaluation:
+        return self.problem.loss.evaluate(self.margins, self.problem.fractions)
+
+    @cached_property
     def objective(self) -> float:
-        problem = self.problem
-        loss = inner(problem.fractions, problem.loss.values(self.margins))
-        return loss + problem.penalty.value(self.weights[:-1])
+        return self.loss.value + self.problem.penalty.value(self.weights[:-1])
 
     @cached_property
     def slopes(self) -> Floats:
-        return self.problem.loss.slopes(self.margins)
+        return self.loss.pulls / self.problem.fractions[:, None]
 
     @cached_property
     def gradient(self) -> Floats:
         """Of the loss alone."""
-        return self.problem.pull_back(self.slopes)
-
-    @cached_property
-    def curvatures(self) -> Floats:
-        """The diagonal of each example's Hessian in its margins, times its fraction."""
-        return self.problem.fractions[:, None] * self.problem.loss.curvatures(self.slopes)
-
-    @cached_property
-    def coupling(self) -> Floats | None:
-        return self.problem.loss.coupling(self.slopes)
+        return self.problem.pull_back(self.loss.pulls)
 
     def hessian_times(self, change: Floats) -> Floats:
-        """Each example's Hessian, times its fraction, times a change of its margins."""
-        if self.coupling is None:
-            return self.curvatures * change
-        hessian_product: Floats = change - np.einsum("ik,ik->i", self.coupling, change)[:, None]
-        hessian_product *= self.coupling
-        hessian_product *= self.problem.fractions[:, None]
-        return hessian_product
+        """Each example's Hessian, times its fraction, times a change of its margins. In place."""
+        if self.loss.coupling is None:
+            change *= self.loss.curvatures
+        else:
+            _softmax_hessian_times(self.loss.coupling, self.problem.fractions, change)
+        return change
+
+
+@kernel
+def _softmax_hessian_times(p: Floats, fractions: Floats, change: Floats) -> None:
+    for i in range(len(p)):
+        mean = 0.0
+        for k in range(p.shape[1]):
+            mean += p[i, k] * change[i, k]
+        for k in range(p.shape[1]):
+            change[i, k] = fractions[i] * p[i, k] * (change[i, k] - mean)

@@ -110,6 +110,10 @@ class DenseRows(Rows):
         sums[:-1], sums[-1] = (slopes.T @ self.matrix).T, np.einsum("ik->k", slopes)
         return sums
 
+    @cached_property
+    def square_lengths(self) -> Floats:
+        return np.einsum("ij,ij->i", self.matrix, self.matrix).astype(np.float64, copy=False)
+
     def laid_out(self, weights: Floats) -> Floats:
         return np.ascontiguousarray(weights.T)
 
@@ -155,6 +159,12 @@ class SparseRows(Rows):
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix)
         self.csr = Csr.of(matrix)
+
+    @cached_property
+    def square_lengths(self) -> Floats:
+        squares = np.empty(self.examples)
+        sparse_products.square_lengths(self.csr, squares)
+        return squares
 
     def laid_out(self, weights: Floats) -> Floats:
         return weights
