@@ -1,43 +1,67 @@
-"""The solver `auto`: Newton's method, after some epochs of SAGA where those pay."""
+"""The solver `auto`: Newton's method, after whichever opening spares the most of its steps."""
 
-import math
 from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 
-from noisebatch.linear.first_order.tuned import variance_reduced
+from noisebatch.linear.first_order.dual_ascent import dual_ascent, stiffness
 from noisebatch.linear.newton.line_search import newton
 from noisebatch.linear.numerics.factoring import factoring_cost
+from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import SQUARES
+from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Point, Problem
+from noisebatch.theory.step_sizes import LOSS_CURVATURE
 
-SMALL_COST = 3e6  # nanoseconds
-EPOCH_COST = 10  # of SAGA, in products with the data
-MAX_EPOCHS, SLOW = 6, 0.6
-
-
-def automatic(point: Point, goal) -> Iterator[Point]:
-    """Take epochs of SAGA while their gains shrink quickly, which they do unless κ is far above n.
-
-    When they no longer do, or the optimum is near, Newton's steps are the cheaper ones.
-    """
-    if _saga_pays(point.problem) and not point.weights[:-1].any():
-        # One fixed seed, so that a default fit can be repeated.
-        epochs, gain = variance_reduced(point, np.random.default_rng(0), renew=True), math.inf
-        for following in islice(epochs, MAX_EPOCHS):
-            earlier_gain, gain = gain, point.objective - following.objective
-            yield (point := following)
-            if gain >= SLOW * earlier_gain:
-                break
-    yield from newton(point, goal)
+# Costs are rough nanoseconds, as in `Rows`.
+CALL_COST, DUAL_STEP_COST = 1e5, 35
+MAX_DUAL_PASSES, WIDE_DUAL_PASSES = 100, 20
+SAMPLE_SHARE, LEAST_SAMPLE, SAMPLES_PER_FEATURE = 1 / 8, 2000, 20
+SAMPLE_STEPS, SAMPLE_GAIN = 12, 0.01
 
 
-def _saga_pays(problem: Problem) -> bool:
-    """SAGA spares the first Newton steps. A quadratic has none to spare, L1 keeps them small, and
-    few features or short rows make a whole Hessian cheaper than an epoch."""
-    if problem.loss.code == SQUARES or not problem.penalty.smooth:
+def automatic(point: Point, goal: Goal) -> Iterator[Point]:
+    """Dual ascent often reaches the goal alone. A warm start needs no opening."""
+    problem, start = point.problem, point
+    if not start.weights[:-1].any():
+        opening = dual_ascent(start, goal) if _dual_pays(problem) else _from_sample(start)
+        for following in opening:
+            if following.objective < point.objective:
+                yield (point := following)
+    yield from newton(point)
+
+
+def _dual_pays(problem: Problem) -> bool:
+    """Its passes grow with the stiffness, unless the rows are too few to get in each other's way."""
+    if not (problem.penalty.smooth and problem.penalty.l2):
         return False
     rows, outputs = problem.rows, problem.outputs
-    hessian = outputs * (rows.gram_cost(rows.features) + factoring_cost(rows.features))
-    return hessian > SMALL_COST + EPOCH_COST * rows.product_cost(outputs)
+    passes = 7 + 5 * LOSS_CURVATURE[problem.loss.name] * stiffness(problem)
+    if rows.examples < rows.features / 2:
+        passes = min(passes, WIDE_DUAL_PASSES)
+    product = rows.product_cost(outputs)
+    dual = passes * (2.5 * product + DUAL_STEP_COST * rows.examples * outputs + CALL_COST)
+    hessian = outputs * (rows.gram_cost(rows.features) + factoring_cost(rows.features) + CALL_COST)
+    steps = 1 if problem.loss.code == SQUARES else 5
+    return passes <= MAX_DUAL_PASSES and dual < steps * (hessian + 4 * product + 2 * CALL_COST)
+
+
+def _from_sample(start: Point) -> Iterator[Point]:
+    """Where rows are plenty, a sample's rough minimum. A quadratic has no steps to spare."""
+    problem, rows = start.problem, start.problem.rows
+    count = int(SAMPLE_SHARE * rows.examples)
+    if problem.loss.code == SQUARES or count < LEAST_SAMPLE + SAMPLES_PER_FEATURE * rows.features:
+        return
+    # One fixed seed, so that a default fit can be repeated.
+    chosen = ((np.arange(count) + np.random.default_rng(0).random(count)) / SAMPLE_SHARE).astype(int)
+    # At the same C, a rare feature's weight does not grow from its few examples in the sample.
+    penalty = Penalty(problem.penalty.l2 / SAMPLE_SHARE, *problem.penalty[1:])
+    sample = problem.among(chosen, penalty)
+    point = sample.at(start.weights)
+    for following in islice(automatic(point, Goal(SAMPLE_GAIN)), SAMPLE_STEPS):
+        last, point = point, following
+        if last.objective - point.objective < SAMPLE_GAIN * point.objective:
+            break
+    problem.count(sample.evaluations)
+    yield problem.at(point.weights)

@@ -18,7 +18,7 @@ from noisebatch.linear.objective.problem import Point, Problem
 Seed = Callable[[], np.random.Generator]
 SOLVERS: dict[str, Callable[[Point, Goal, Seed], Iterator[Point]]] = {
     "auto": lambda start, goal, _: automatic(start, goal),
-    "newton": lambda start, goal, _: newton(start, goal),
+    "newton": lambda start, *_: newton(start),
     "saga": lambda start, _, seed: tuned.variance_reduced(start, seed(), renew=True),
     "svrg": lambda start, _, seed: tuned.variance_reduced(start, seed(), renew=False),
     "katyusha": lambda start, _, seed: tuned.katyusha(start, seed()),

@@ -17,7 +17,8 @@ from noisebatch.linear.kernels.instructions import LANES, load, prefetch, store
 from noisebatch.linear.kernels.sparse_products import Csr, prefetch_row, row_times
 from noisebatch.linear.objective.losses import SQUARES, turn_into_slopes
 
-# All that a step needs of an example lies in one record: y, r, q, and then its slopes.
+# All that a step needs of an example lies in one record: y, r, q (negative until its first step),
+# what its last step returned, and then its slopes.
 TARGET, REACH, STIFFNESS, MISS, HEADER = range(5)
 
 
@@ -59,6 +60,7 @@ def _step(loss: int, records: Floats, i: int, classes: int | None, own: Floats) 
 @summing_kernel
 def dense_steps(
     rows: NDArray[Any],
+    centre: Floats,
     classes: int | None,
     loss: int,
     records: Floats,
@@ -66,24 +68,30 @@ def dense_steps(
     bias_square: float,
     weights: Floats,
     own: Floats,
+    row: Floats,
 ) -> float:
-    """`weights` has a row for each output. The intercept is the weight of a constant feature, whose
-    square is `bias_square`. `own` is scratch for twice the outputs."""
+    """On the rows less `centre`. `weights` has a row for each output. The intercept is the weight
+    of a constant feature, whose square is `bias_square`. `own` and `row` are scratch."""
     features, total = rows.shape[1], 0.0
     for t in range(len(order)):
         i = order[t]
         prefetch_dense(rows, order, t)
         prefetch(records, order[min(t + AHEAD, len(order) - 1)] * records.shape[1])
+        square = bias_square
+        for j in range(features):
+            row[j] = rows[i, j] - centre[j]
+            square += row[j] * row[j]
+        records[i, STIFFNESS] = records[i, REACH] * square
         for k in range(len(weights)):
             margin = weights[k, features]
             for j in range(features):
-                margin += rows[i, j] * weights[k, j]
+                margin += row[j] * weights[k, j]
             own[k] = margin
         total += _step(loss, records, i, classes, own)
         for k in range(len(weights)):
             push = own[k]
             for j in range(features):
-                weights[k, j] += push * rows[i, j]
+                weights[k, j] += push * row[j]
             weights[k, features] += push * bias_square
     return total
 
@@ -106,6 +114,11 @@ def sparse_steps(
         i, upcoming = order[t], order[min(t + AHEAD, len(order) - 1)]
         prefetch_entries(rows, order, t)
         prefetch(records, upcoming * records.shape[1])
+        if records[i, STIFFNESS] < 0:
+            square = bias_square
+            for p in range(starts[i], starts[i + 1]):
+                square += np.float64(values[p]) ** 2
+            records[i, STIFFNESS] = records[i, REACH] * square
         for k in range(0, width, LANES):
             store(own, k, row_times(rows, i, weights, k, classes, None))
         total += _step(loss, records, i, classes, own)

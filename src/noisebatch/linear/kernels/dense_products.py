@@ -4,12 +4,13 @@ They do what BLAS cannot do without a copy of the matrix: read float32 and add i
 square the entries. They take four rows at a time.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.compiling import Floats, inlined, summing_kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel, summing_kernel
 from noisebatch.linear.kernels.sparse_products import raised
 
 
@@ -51,3 +52,32 @@ def multiply_transposed(
                 total = sums[k, j] + of_a * raised(rows[a, j], power)
                 total += of_b * raised(rows[b, j], power) + of_c * raised(rows[c, j], power)
                 sums[k, j] = total + of_d * raised(rows[d, j], power)
+
+
+@kernel
+def scale_rows(
+    rows: NDArray[Any], examples: Integers, features: Integers, factors: Floats, out: Floats
+) -> None:
+    """Fill `out` with these examples' features and then a 1, times the roots of their factors."""
+    for t in range(len(out)):
+        i = np.uintp(examples[t])
+        out[t, len(features)] = root = math.sqrt(factors[i])
+        if len(features) == rows.shape[1]:  # which becomes vector instructions
+            for j in range(len(features)):
+                out[t, j] = root * rows[i, j]
+        else:
+            for j in range(len(features)):
+                out[t, j] = root * rows[i, np.uintp(features[j])]
+
+
+@summing_kernel
+def sum_rows(rows: Floats, sums: Floats) -> None:
+    """NumPy's sum is slow along this axis."""
+    for k in range(len(sums)):
+        sums[k] = 0.0
+    for first in range(0, len(rows), 256):
+        for k in range(len(sums)):
+            total = 0.0
+            for i in range(first, min(first + 256, len(rows))):
+                total += rows[np.uintp(i), k]
+            sums[k] += total

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from noisebatch.linear.compiling import Floats, Integers, inlined, kernel, summing_kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
 from noisebatch.linear.kernels.instructions import LANES, load, prefetch, store
 
 AHEAD = 12  # entries between asking for a row of weights and using it
@@ -117,15 +117,6 @@ def multiply_transposed(
             else:
                 prefetch_row(sums, columns, np.intp(p) + AHEAD)
                 _add_row(sums, columns[p], value, slopes, i)
-
-
-@summing_kernel
-def square_lengths(rows: Csr, squares: Floats) -> None:
-    for i in range(len(squares)):
-        total = 0.0
-        for p in range(rows.starts[i], rows.starts[i + 1]):
-            total += np.float64(rows.values[p]) ** 2
-        squares[i] = total
 
 
 @kernel

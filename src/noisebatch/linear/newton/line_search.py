@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from noisebatch.linear.compiling import Floats
 from noisebatch.linear.newton.l1_step import SparseStep
 from noisebatch.linear.newton.smooth_step import SmoothStep
-from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point
 
 SUFFICIENT, HALVINGS, ROUNDING = 1e-4, 60, 1e-14
+FAR, LEAST_SURPLUS, STRETCH = 1e-4, 0.03, 7
 LOOSEST, TIGHTEST = 0.3, 0.01
 
 
-def newton(point: Point, goal: Goal) -> Iterator[Point]:
+def newton(point: Point) -> Iterator[Point]:
     """Ends when no step lowers the objective."""
     problem = point.problem
     step = SmoothStep(problem) if problem.penalty.smooth else SparseStep(problem)
@@ -51,6 +51,13 @@ def _line_search(point: Point, direction: Floats) -> tuple[Point | None, float]:
     for halvings in range(HALVINGS):
         length = math.ldexp(1, -halvings)
         trial = moved(length) if halvings else trial
-        if trial.objective <= allowed + SUFFICIENT * length * min(promised, 0):
-            return trial, length
+        if not trial.objective <= allowed + SUFFICIENT * length * min(promised, 0):
+            continue
+        if length == 1 and problem.loss.code != SQUARES and -promised > FAR * point.objective:
+            # A parabola keeps half of its promise. More means that the curvature falls on the way.
+            surplus = (trial.objective - point.objective) / promised - 0.5
+            if surplus > LEAST_SURPLUS:
+                longer = moved(1 + min(STRETCH * surplus, 1))
+                trial = longer if longer.objective < trial.objective else trial
+        return trial, length
     return None, 0

@@ -8,9 +8,10 @@ as much as a build. So an easy problem never pays for them, and a hard one waste
 import numpy as np
 
 from noisebatch.linear.compiling import Floats, kernel
-from noisebatch.linear.numerics.conjugate_gradients import Operator, blend, conjugate_gradients
+from noisebatch.linear.numerics.conjugate_gradients import Operator, conjugate_gradients
 from noisebatch.linear.numerics.factoring import MAX_SIZE, Factor, factoring_cost
 from noisebatch.linear.numerics.sampling import thinned
+from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.problem import Point, Problem
 
 MAX_FACTOR_ENTRIES = 2**26
@@ -18,7 +19,9 @@ MAX_PRODUCTS = 500
 SAMPLES_PER_FEATURE = 10
 # Most of a wide problem's eigenvalues equal l2, and the whole diagonal would spread them apart.
 DIAGONAL_SHARE = 0.01
-CHEAP = 3  # a build that costs this few products is made at every step
+# A build that costs this few products is made from every example, and at every step. A quadratic
+# needs only one.
+CHEAP, CHEAP_ONCE = 5, 30
 CALL_COST = 1e5  # what Python adds to a product, in nanoseconds
 
 
@@ -26,39 +29,46 @@ class SmoothStep:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         rows, outputs = problem.rows, problem.outputs
+        self._quadratic = problem.loss.code == SQUARES
+        self._cheap = CHEAP_ONCE if self._quadratic else CHEAP / min(outputs, 2)
         product = 2 * rows.product_cost(outputs) + CALL_COST
         gram = outputs * rows.gram_cost(rows.features)
-        wanted = max(SAMPLES_PER_FEATURE * rows.features / rows.examples, CHEAP * product / gram)
+        wanted = max(SAMPLES_PER_FEATURE * rows.features / rows.examples, self._cheap * product / gram)
         self._sampled_fraction = 1.0 if wanted > 0.5 else wanted
         build = self._sampled_fraction * gram + outputs * factoring_cost(rows.features)
         fits = rows.features <= MAX_SIZE and outputs * rows.features**2 <= MAX_FACTOR_ENTRIES
         self._build_cost = build / product if fits else np.inf
         self._products = 0
-        self._ridge = np.append(np.full(rows.features, problem.penalty.l2), 0)[:, None]
-        self._factors: list[Factor] = []
-        self._free = slice(None if problem.intercept else -1)
+        self._ridge = np.full((rows.features + 1, 1), problem.penalty.l2)
+        self._ridge[-1] = 0
+        self._factor: Factor | None = None
 
     def direction(self, point: Point, accuracy: float, overshot: bool) -> Floats:
-        problem = self.problem
+        problem, ridge = self.problem, self._ridge
         gradient = point.gradient.copy()
-        blend(1.0, gradient[:-1], problem.penalty.l2, point.weights[:-1])
-        ridge = self._ridge
+        _add_scaled_rows(gradient, ridge, point.weights)
         if overshot:  # damping costs two sweeps to set up, so it waits until it is needed
             ridge = ridge + (problem.damping_per_pull * np.abs(gradient).max(axis=1))[:, None]
-        if self._build_cost <= max(CHEAP, self._products):
-            self._factors = self._factored(point.loss.curvatures, ridge)
-            self._products = 0
+        due = self._build_cost <= max(self._cheap, self._products)
+        if due and not (self._quadratic and self._factor):
+            self._factor, self._products = self._factored(point.loss.curvatures, ridge), 0
             if problem.outputs == 1 and self._sampled_fraction == 1:
-                return -self._solve(gradient)
+                return -self._factor.solve(gradient)
 
         def product(direction: Floats) -> Floats:
             result = problem.rows.transposed(point.hessian_times(problem.rows.times(direction)))
             _add_scaled_rows(result, ridge, direction)
             return result
 
-        solve = self._solve if self._factors else self._diagonal_solver(point, ridge)
-        limit = min(MAX_PRODUCTS, self._build_cost + 1) if not self._factors else MAX_PRODUCTS
-        precondition = solve if problem.outputs == 1 else lambda r: _centred(solve(r))
+        solve = self._factor.solve if self._factor else self._diagonal_solver(point, ridge)
+        limit = MAX_PRODUCTS if self._factor else min(MAX_PRODUCTS, self._build_cost + 1)
+
+        def precondition(residual: Floats) -> Floats:
+            corrected = solve(residual)
+            if problem.outputs > 1:
+                _centre_rows(corrected)
+            return corrected
+
         direction, count = conjugate_gradients(
             product, precondition, gradient, accuracy, int(limit)
         )
@@ -66,23 +76,20 @@ class SmoothStep:
         problem.count(count * problem.rows.examples)
         return direction
 
-    def _factored(self, curvatures: Floats, ridge: Floats) -> list[Factor]:
-        rows, factors, sampled = self.problem.rows, [], self._sampled_fraction < 1
-        # A sample can miss a rare feature, which would then seem to have no curvature.
-        floors = rows.transposed(curvatures, power=2) / 2 if sampled else self.problem.zeros()
-        for own, floor in zip(curvatures.T, floors.T, strict=True):
+    def _factored(self, curvatures: Floats, ridge: Floats) -> Factor:
+        rows, sampled = self.problem.rows, self._sampled_fraction < 1
+        features, size = np.arange(rows.features), rows.features + self.problem.intercept
+        hessians = np.empty((self.problem.outputs, size, size))
+        for k, own in enumerate(np.ascontiguousarray(curvatures.T)):
             if sampled and own.any():
                 own = thinned(own, int(self._sampled_fraction * rows.examples))
-            hessian = rows.gram(own, np.arange(rows.features))
-            np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), floor) + ridge[:, 0])
-            factors.append(Factor(hessian[self._free, self._free]))
-        return factors
-
-    def _solve(self, residual: Floats) -> Floats:
-        solution = np.zeros(residual.shape)
-        for k, factor in enumerate(self._factors):
-            solution[self._free, k] = factor.solve(residual[self._free, k])
-        return solution
+            hessians[k] = rows.gram(own, features)[:size, :size]
+        diagonals = np.einsum("kjj->jk", hessians)
+        if sampled:
+            # A sample can miss a rare feature, which would then seem to have no curvature.
+            np.maximum(diagonals, rows.transposed(curvatures, power=2)[:size] / 2, out=diagonals)
+        diagonals += ridge[:size]
+        return Factor(hessians)
 
     def _diagonal_solver(self, point: Point, ridge: Floats) -> Operator:
         problem = self.problem
@@ -100,7 +107,12 @@ def _add_scaled_rows(target: Floats, scales: Floats, source: Floats) -> None:
             target[j, k] += scales[j, 0] * source[j, k]
 
 
-def _centred(weights: Floats) -> Floats:
+@kernel
+def _centre_rows(weights: Floats) -> None:
     """Make each feature's weights add up to 0 across classes, as at softmax's optimum."""
-    weights -= np.einsum("jk->j", weights)[:, None] / weights.shape[1]
-    return weights
+    for j in range(len(weights)):
+        mean = 0.0
+        for k in range(weights.shape[1]):
+            mean += weights[j, k] / weights.shape[1]
+        for k in range(weights.shape[1]):
+            weights[j, k] -= mean

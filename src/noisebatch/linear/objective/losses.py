@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats, inlined, kernel, summing_kernel
+from noisebatch.linear.compiling import Floats, Integers, inlined, kernel, summing_kernel
 from noisebatch.linear.objective.penalty import inner
 
 SQUARES, LOGISTIC, SOFTMAX = range(3)
@@ -59,6 +59,9 @@ class Loss(ABC):
 
     def __init__(self, targets: Floats) -> None:
         self.targets = np.array(targets, dtype=np.float64)
+
+    def among(self, examples: Integers) -> "Loss":
+        return type(self)(self.targets[examples])
 
     @abstractmethod
     def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation: ...
@@ -109,7 +112,10 @@ class Softmax(Loss):
 
     def __init__(self, targets: Floats, classes: int) -> None:
         super().__init__(targets)
-        self.classes = classes
+        self.classes: int = classes
+
+    def among(self, examples: Integers) -> Loss:
+        return Softmax(self.targets[examples], self.classes)
 
     def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation:
         shape, beyond = margins.shape, np.empty(len(margins))

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats, kernel
+from noisebatch.linear.compiling import Floats, Integers, kernel
 from noisebatch.linear.objective.losses import Evaluation, Loss
 from noisebatch.linear.objective.penalty import Penalty
-from noisebatch.linear.objective.rows import Rows
+from noisebatch.linear.objective.rows import Rows, rows_of
 
 MARGIN_REACH = 10
 
@@ -39,6 +39,12 @@ class Problem:
         if not weights.any():
             return Point(self, weights, np.zeros((self.rows.examples, self.outputs)))
         return Point(self, weights, self.rows.times(weights))
+
+    def among(self, examples: Integers, penalty: Penalty) -> "Problem":
+        """The same loss on these examples alone."""
+        fractions, rows = self.fractions[examples], rows_of(self.rows.matrix[examples])
+        fractions /= fractions.sum()
+        return Problem(rows, self.loss.among(examples), penalty, fractions, self.intercept)
 
     def pull_back(self, pulls: Floats) -> Floats:
         """Σ a_i pull_i, in the shape of the weights."""

@@ -19,9 +19,11 @@ from scipy import sparse
 from noisebatch.linear.compiling import Floats, Integers
 from noisebatch.linear.kernels import dense_products, sparse_products
 from noisebatch.linear.kernels.sparse_products import Csr
+from noisebatch.linear.objective.penalty import inner
 
 Result = TypeVar("Result")
-SLAB = 2**20  # entries of a dense matrix that are scaled at a time
+SLAB = 2**16  # entries of a dense matrix that are scaled at a time
+SAMPLE = 128
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 WORTH_A_THREAD = 5e5  # nanoseconds
 
@@ -52,7 +54,7 @@ class Rows(ABC):
             return own
 
         sums = self.laid_out(reduce(operator.iadd, self._on_threads(outputs, work)))
-        sums[-1] = np.einsum("ik->k", slopes)
+        dense_products.sum_rows(slopes, sums[-1])
         return sums
 
     def _on_threads(self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
@@ -66,6 +68,13 @@ class Rows(ABC):
         with ThreadPoolExecutor(threads - 1) as pool:
             others = [pool.submit(work, *stretch) for stretch in pairwise(edges[1:])]
             return [work(*edges[:2]), *(other.result() for other in others)]
+
+    @abstractmethod
+    def spread(self, centred: bool) -> tuple[Floats, float]:
+        """From a sample, a centre and the rows' mean square distance from it.
+
+        It is their mean if they are dense and to be `centred`, and otherwise zero.
+        """
 
     @abstractmethod
     def laid_out(self, weights: Floats) -> Floats:
@@ -107,12 +116,14 @@ class DenseRows(Rows):
         if power is not None or self.matrix.dtype != np.float64:
             return super().transposed(slopes, power)
         sums = np.empty((self.features + 1, slopes.shape[1]))
-        sums[:-1], sums[-1] = (slopes.T @ self.matrix).T, np.einsum("ik->k", slopes)
+        sums[:-1] = (slopes.T @ self.matrix).T
+        dense_products.sum_rows(slopes, sums[-1])
         return sums
 
-    @cached_property
-    def square_lengths(self) -> Floats:
-        return np.einsum("ij,ij->i", self.matrix, self.matrix).astype(np.float64, copy=False)
+    def spread(self, centred: bool) -> tuple[Floats, float]:
+        sample = self.matrix[:: 1 + self.examples // SAMPLE]
+        centre = sample.mean(axis=0, dtype=np.float64) * centred
+        return centre, inner(offsets := sample - centre, offsets) / len(sample)
 
     def laid_out(self, weights: Floats) -> Floats:
         return np.ascontiguousarray(weights.T)
@@ -124,18 +135,13 @@ class DenseRows(Rows):
         dense_products.multiply_transposed(self.matrix, first, last, *operands)
 
     def gram(self, factors: Floats, features: Integers) -> Floats:
-        gram = np.zeros((len(features) + 1,) * 2)
-        used = np.flatnonzero(factors)
-        size = max(SLAB // (len(features) + 1), 256)
-        for slab in (slice(first, first + size) for first in range(0, len(used), size)):
-            part = self.matrix[slab if len(used) == self.examples else used[slab]]
-            if len(features) < self.features:
-                part = part.take(features, axis=1)
-            roots = np.sqrt(factors[used[slab]])
-            scaled = np.einsum("ij,i->ij", part, roots)
-            gram[:-1, :-1] += scaled.T @ scaled
-            gram[-1, :-1] += roots @ scaled
-        gram[:-1, -1], gram[-1, -1] = gram[-1, :-1], factors.sum()
+        width, used = len(features) + 1, factors.nonzero()[0]
+        size = max(SLAB // width, 2 * width)
+        gram, scaled = np.zeros((width, width)), np.empty((min(size, len(used)), width))
+        for first in range(0, len(used), size):
+            part = scaled[: len(used) - first]
+            dense_products.scale_rows(self.matrix, used[first:], features, factors, part)
+            gram += part.T @ part
         return gram
 
     def columns(self, features: Integers) -> Csr:
@@ -160,11 +166,10 @@ class SparseRows(Rows):
         super().__init__(matrix)
         self.csr = Csr.of(matrix)
 
-    @cached_property
-    def square_lengths(self) -> Floats:
-        squares = np.empty(self.examples)
-        sparse_products.square_lengths(self.csr, squares)
-        return squares
+    def spread(self, centred: bool) -> tuple[Floats, float]:
+        sample = self.csr.values[:: 1 + len(self.csr.values) // SAMPLE**2].astype(np.float64)
+        mean_square = inner(sample, sample) / max(len(sample), 1)
+        return np.zeros(0), mean_square * self.matrix.nnz / self.examples
 
     def laid_out(self, weights: Floats) -> Floats:
         return weights
@@ -180,7 +185,7 @@ class SparseRows(Rows):
         places = np.full(self.features, -1)
         places[features] = np.arange(size - 1)
         lower, scratch = np.zeros((size, size)), (np.empty(size, np.uint32), np.empty(size))
-        sparse_products.add_gram(self.csr, np.ascontiguousarray(factors), places, lower, *scratch)
+        sparse_products.add_gram(self.csr, factors, places, lower, *scratch)
         gram = lower + lower.T
         np.fill_diagonal(gram, lower.diagonal())
         return gram
