@@ -6,8 +6,9 @@ import numpy as np
 from scipy import sparse
 from sklearn import linear_model
 
-from noisebatch.errors import NOT_NEGATIVE, InputError, between
-from noisebatch.linear import fitting, validation
+from noisebatch.errors import InputError
+from noisebatch.linear import fitting, settings, validation
+from noisebatch.linear.objective.compact import compacted
 from noisebatch.linear.objective.losses import Squares
 from noisebatch.linear.objective.penalty import Penalty, inner
 
@@ -25,7 +26,8 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
     Args:
         solver: `auto`, `newton`, `saga`, `svrg`, `katyusha`, `sgd`, `gd` or `fista`.
         tol: the fit ends once the objective is proven to be within `tol` times the variance of y
-            (without an intercept, its mean square) of its minimum.
+            (without an intercept, its mean square) of its minimum, and the coefficients have
+            settled.
         precompute, copy_X, selection: accepted, and without effect. X is never changed.
 
     Attributes:
@@ -65,21 +67,21 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         callback: fitting.Callback | None = None,
     ) -> Self:
         """`callback` is given each `Record` as it is made. The input is always checked."""
-        own = {"alpha": NOT_NEGATIVE, "l1_ratio": between(0, 1), "positive": validation.FLAG}
-        validation.check_parameters(self, **own, **fitting.REQUIREMENTS)
+        settings.check(self, settings.ELASTIC_NET)
         matrix, y = validation.checked_data(self, X, y, multi_output=True, y_numeric=True)
         columns = np.asarray(y.toarray() if sparse.issparse(y) else y, dtype=np.float64)
         if not np.isfinite(columns).all():
             raise InputError("y holds a value that is missing or not finite")
         columns = columns.reshape(len(columns), -1)
-        features, outputs = matrix.shape[1], columns.shape[1]
+        outputs = columns.shape[1]
         validation.check_size(matrix.shape, outputs)
         weights = validation.checked_weights(sample_weight, len(columns))
         matrix, columns, fractions = fitting.without_weightless(matrix, columns, weights)
         penalty = Penalty.of(
             self.alpha * (1 - self.l1_ratio), self.alpha * self.l1_ratio, self.positive
         )
-        earlier = fitting.earlier_weights(self, features, outputs)
+        matrix, kept = compacted(matrix, 1)
+        earlier, features = fitting.earlier_weights(self, outputs, kept), matrix.shape[1]
         fitted, solutions = np.zeros((features + 1, outputs)), []
         for k, targets in enumerate(columns.T):
             # Taken from the first target, the mean of a constant is exact.
@@ -99,7 +101,7 @@ class ElasticNet(linear_model.ElasticNet):  # type: ignore[misc]
         def each(values: Any) -> Any:
             return values[0] if outputs == 1 else values
 
-        self.coef_ = each(fitted[:-1].T.astype(matrix.dtype, order="C"))
+        self.coef_ = each(fitting.coefficients(fitted, kept, self.n_features_in_, matrix.dtype))
         intercepts = fitted[-1].astype(matrix.dtype)
         self.intercept_ = intercepts if y.ndim == 2 and self.fit_intercept else intercepts[0]
         self.n_iter_ = each([solution.history[-1].iteration for solution in solutions])

@@ -1,4 +1,4 @@
-"""What the estimators fraction: from checked data and settings to coefficients."""
+"""What the estimators share: from checked data and settings to coefficients."""
 
 import warnings
 from collections.abc import Callable
@@ -10,32 +10,22 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from noisebatch.errors import NOT_NEGATIVE, InputError, one_of, whole_from
-from noisebatch.linear import validation
+from noisebatch.errors import InputError
 from noisebatch.linear.compiling import Floats
+from noisebatch.linear.objective.compact import Kept
 from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Problem
 from noisebatch.linear.objective.rows import rows_of
-from noisebatch.linear.solvers import SECOND_ORDER, SOLVERS, Record, Solution, solve
+from noisebatch.linear.settings import ALIASES
+from noisebatch.linear.solvers import SECOND_ORDER, Record, Solution, solve
 
 Callback = Callable[[Record], object]
-# scikit-learn's names are accepted, so that code written for it runs unchanged.
-ALIASES = {"sag": "saga"} | dict.fromkeys(
-    ("lbfgs", "liblinear", "newton-cg", "newton-cholesky"), "auto"
-)
-REQUIREMENTS = {
-    "solver": one_of(*SOLVERS, *ALIASES),
-    "tol": NOT_NEGATIVE,
-    "max_iter": whole_from(0),
-    "fit_intercept": validation.FLAG,
-    "warm_start": validation.FLAG,
-}
-# The mean of a feature, in its standard deviations, from which a centred copy pays. First-order
-# solvers slow down with any mean; Newton's steps only lose precision to a huge one.
-OFF_CENTRE, FAR_OFF_CENTRE = 0.3, 30.0
-CENTRING_SAMPLE = 256
+# The mean of a feature, in its standard deviations, from which a centred copy pays, and the examples
+# that it takes to tell. First-order solvers slow down with any mean; Newton's steps only lose
+# precision to a huge one.
+OFF_CENTRE, FAR_OFF_CENTRE = (0.3, 256), (30.0, 32)
 
 
 def without_weightless(matrix: Any, targets: Any, weights: Floats) -> tuple[Any, Any, Floats]:
@@ -47,22 +37,30 @@ def without_weightless(matrix: Any, targets: Any, weights: Floats) -> tuple[Any,
     return matrix[kept], targets[kept], fractions[kept]
 
 
-def earlier_weights(estimator: Any, features: int, outputs: int) -> Floats | None:
+def earlier_weights(estimator: Any, outputs: int, kept: Kept) -> Floats | None:
     """The last fit's coefficients and intercepts, if the estimator is to start from them."""
     if not (estimator.warm_start and hasattr(estimator, "coef_")):
         return None
-    earlier = estimator.coef_
+    earlier, shape = estimator.coef_, (outputs, estimator.n_features_in_)
     earlier = np.atleast_2d(earlier.toarray() if sparse.issparse(earlier) else earlier)
-    if earlier.shape != (outputs, features):
+    if earlier.shape != shape:
         raise InputError(
             f"warm_start: the last fit has coefficients of shape {earlier.shape}, and this data "
-            f"needs {(outputs, features)}"
+            f"needs {shape}"
         )
-    weights = np.zeros((features + 1, outputs))
-    weights[:-1] = earlier.T
+    weights = np.vstack([earlier.T[kept], np.zeros(outputs)]).astype(np.float64, order="C")
     if estimator.fit_intercept:
         weights[-1] = getattr(estimator, "intercept_", 0)
+    if not np.isfinite(weights).all():
+        raise InputError("warm_start: the last fit's coefficients are not all finite")
     return weights
+
+
+def coefficients(weights: Floats, kept: Kept, features: int, dtype: Any) -> Any:
+    """With a row for each output. Predictions read it by column, so that is how it is laid out."""
+    widened = np.zeros((features, weights.shape[1]), dtype)
+    widened[kept] = weights[:-1]
+    return widened.T
 
 
 def fit_weights(
@@ -78,7 +76,7 @@ def fit_weights(
     """Solve with the estimator's settings, and warn if the gap stays above `tol` · `unit`."""
     problem = Problem(rows_of(matrix), loss, penalty, fractions, bool(estimator.fit_intercept))
     solver = ALIASES.get(estimator.solver, estimator.solver)
-    centre = _centre(problem, FAR_OFF_CENTRE if solver in SECOND_ORDER else OFF_CENTRE)
+    centre = _centre(problem, *(FAR_OFF_CENTRE if solver in SECOND_ORDER else OFF_CENTRE))
     if centre is not None:
         problem = replace(problem, rows=rows_of(matrix - centre))
         start = np.vstack([start[:-1], start[-1] + centre @ start[:-1]])
@@ -94,23 +92,24 @@ def fit_weights(
         advice = "Rounding allows no better here, so raise tol, or drop a negligible penalty"
         if solution.cut_short:
             advice = "Raise max_iter or tol" + ("" if solver in SECOND_ORDER else ", or try auto")
+        short = "short of" if last.gap > goal.tol * unit else "with coefficients still too rough for"
         warnings.warn(
             f"{solver} stopped after {last.iteration} iterations at a gap of {last.gap:.2g}, "
-            f"short of tol={goal.tol:.2g}. {advice}.",
+            f"{short} tol={goal.tol:.2g}. {advice}.",
             ConvergenceWarning,
             stacklevel=3,
         )
     return solution
 
 
-def _centre(problem: Problem, limit: float) -> Any:
+def _centre(problem: Problem, limit: float, draws: int) -> Any:
     """Rough means of dense features, or None. The intercept takes up any shift exactly."""
     matrix = problem.rows.matrix
     if sparse.issparse(matrix) or not problem.intercept:
         return None
-    chosen = np.searchsorted(
-        np.cumsum(problem.fractions)[:-1], (np.arange(CENTRING_SAMPLE) + 0.5) / CENTRING_SAMPLE
-    )
-    sample = matrix[chosen].astype(np.float64)
-    means = sample.mean(axis=0)
-    return means.astype(matrix.dtype) if (abs(means) > limit * sample.std(axis=0)).any() else None
+    chosen = problem.fractions[:-1].cumsum().searchsorted((np.arange(draws) + 0.5) / draws)
+    sample = matrix[chosen].astype(np.float64, copy=False)
+    means = sample.sum(axis=0) / len(sample)
+    sample -= means
+    off = len(sample) * means**2 > limit**2 * np.einsum("ij,ij->j", sample, sample)
+    return means.astype(matrix.dtype) if off.any() else None

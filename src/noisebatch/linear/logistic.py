@@ -1,6 +1,6 @@
 """Logistic regression, binary and multinomial."""
 
-import math
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -8,9 +8,10 @@ from sklearn import linear_model
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from noisebatch.errors import InputError, between, number, one_of
-from noisebatch.linear import fitting, validation
+from noisebatch.errors import InputError
+from noisebatch.linear import fitting, settings, validation
 from noisebatch.linear.compiling import Floats, Integers
+from noisebatch.linear.objective.compact import compacted
 from noisebatch.linear.objective.losses import Logistic, Softmax
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.solvers import Record
@@ -28,7 +29,8 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
 
     Args:
         solver: `auto`, `newton`, `saga`, `svrg`, `katyusha`, `sgd`, `gd` or `fista`.
-        tol: the fit ends once the objective is proven to be within this of its minimum.
+        tol: the fit ends once the objective is proven to be within this of its minimum, and the
+            gradient is well below it.
         penalty: the older way to set `l1_ratio`: `l2`, `l1`, `elasticnet`, or None for no penalty.
         dual, intercept_scaling, n_jobs: accepted, and without effect.
 
@@ -65,9 +67,11 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         self, X: Any, y: Any, sample_weight: Any = None, *, callback: fitting.Callback | None = None
     ) -> Self:
         """`callback` is given each `Record` as it is made."""
-        l1_ratio = self._checked_l1_ratio()
+        settings.check(self, settings.LOGISTIC)
+        l1_ratio = settings.l1_ratio_of(self)
         matrix, y = validation.checked_data(self, X, y)
         classes, labels = _classes(y)
+        settings.warn_of_doubts(self, len(classes))
         outputs = 1 if len(classes) == 2 else len(classes)
         validation.check_size(matrix.shape, outputs)
         weights = validation.checked_weights(sample_weight, len(y))
@@ -81,10 +85,11 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         strength = 0.0 if self.penalty is None else 1 / (self.C * weights.sum())
         penalty = Penalty.of(strength * (1 - l1_ratio), strength * l1_ratio)
         matrix, labels, fractions = fitting.without_weightless(matrix, labels, weights)
-        start = fitting.earlier_weights(self, matrix.shape[1], outputs)
+        matrix, kept = compacted(matrix, outputs)
+        start = fitting.earlier_weights(self, outputs, kept)
         if start is None:
             start = np.zeros((matrix.shape[1] + 1, outputs))
-            if self.fit_intercept:
+            if self.fit_intercept and self.max_iter:
                 start[-1] = _log_odds(np.bincount(labels, fractions, len(classes)))
         loss = Logistic(labels) if outputs == 1 else Softmax(labels, outputs)
         callback = callback or (_print if self.verbose else None)
@@ -92,25 +97,21 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
 
         fitted, last = solution.weights, solution.history[-1]
         self.classes_ = classes
-        self.coef_ = fitted[:-1].T.astype(matrix.dtype, order="C")
+        self.coef_ = fitting.coefficients(fitted, kept, self.n_features_in_, matrix.dtype)
         self.intercept_ = (fitted[-1] - (outputs > 1) * fitted[-1].mean()).astype(matrix.dtype)
         self.n_iter_ = np.array([last.iteration], dtype=np.int32)
         self.dual_gap_, self.history_ = last.gap, solution.history
         return self
 
-    def _checked_l1_ratio(self) -> float:
-        validation.check_parameters(
-            self,
-            C=number("positive", lambda value: 0 < value <= math.inf),
-            penalty=one_of("l2", "l1", "elasticnet", None, "deprecated"),
-            **fitting.REQUIREMENTS,
-        )
-        if self.penalty == "l1":
-            return 1.0
-        if self.penalty == "l2" or (self.l1_ratio is None and self.penalty != "elasticnet"):
-            return 0.0
-        validation.check_parameters(self, l1_ratio=between(0, 1))
-        return float(self.l1_ratio or 0)
+    def set_callbacks(self, *callbacks: Any) -> Self:
+        """Not supported: it warns, and the callbacks are never called."""
+        if callbacks:
+            warnings.warn(
+                "set_callbacks is not supported, and these callbacks will not be called: "
+                "use fit(X, y, callback=function)",
+                stacklevel=2,
+            )
+        return self
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -120,13 +121,18 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
 
 def _classes(y: Any) -> tuple[Any, Integers]:
     """The sorted classes, and each example's place among them."""
+    whole = y.dtype.kind in "biu" or (y.dtype.kind == "f" and (y == np.floor(y)).all())
+    if whole:  # two labels are the usual case, and finding them needs no sort
+        classes = np.array([y.min(), y.max()])
+        upper = y == classes[1]
+        if ((y == classes[0]) ^ upper).all():
+            return classes, upper.astype(np.intp)
     classes = np.unique(y)
-    # Two labels are the usual case, and checking them alone saves a second sort of them all.
-    check_classification_targets(classes if len(classes) == 2 else y)
+    # This check is slow, and has nothing to say about whole numbers that repeat.
+    if not whole or 2 * len(classes) > len(y):
+        check_classification_targets(y)
     if len(classes) < 2:
         raise InputError(f"y must have at least 2 classes, and has only one class: {classes[0]}")
-    if len(classes) == 2:
-        return classes, (y == classes[1]).astype(np.intp)
     return classes, classes.searchsorted(y)
 
 

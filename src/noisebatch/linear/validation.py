@@ -9,32 +9,25 @@ from scipy import sparse
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from noisebatch.errors import InputError, Requirement
+from noisebatch.errors import InputError
 from noisebatch.linear.compiling import Floats
 
 SMALL = 10**6
 MAX_ENTRIES = 2**28  # 2 GB for an array of weights or margins, and a solver holds about ten
 
 
-FLAG = Requirement("True or False", lambda value: isinstance(value, bool | np.bool_))
-
-
-def check_parameters(estimator: Any, **requirements: Requirement) -> None:
-    for name, requirement in requirements.items():
-        requirement.check(**{name: getattr(estimator, name)})
-
-
 def checked_data(estimator: Any, matrix: Any, targets: Any, **options: bool) -> tuple[Any, Any]:
     """A C-ordered array or a CSR matrix with sorted, distinct indices, and the targets."""
+    if sparse.issparse(matrix) and matrix.format in ("csr", "csc"):
+        _check_indices(matrix)
     if _already_sound(matrix, targets):
         estimator.n_features_in_ = matrix.shape[1]
         vars(estimator).pop("feature_names_in_", None)
-        return np.ascontiguousarray(matrix), targets
-    if sparse.issparse(matrix) and matrix.format in ("csr", "csc"):
-        _check_indices(matrix)
-    matrix, targets = validate_data(
-        estimator, matrix, targets, accept_sparse="csr", dtype=[np.float64, np.float32], **options
-    )
+    else:
+        floats = [np.float64, np.float32]
+        matrix, targets = validate_data(
+            estimator, matrix, targets, accept_sparse="csr", dtype=floats, **options
+        )
     if not sparse.issparse(matrix):
         return np.ascontiguousarray(matrix), targets
     if not matrix.has_canonical_format:
@@ -45,13 +38,14 @@ def checked_data(estimator: Any, matrix: Any, targets: Any, **options: bool) -> 
 
 def _already_sound(matrix: Any, targets: Any) -> bool:
     """Whether small arrays need no more checks: scikit-learn's would take as long as the fit."""
+    values = matrix.data if type(matrix) in (sparse.csr_array, sparse.csr_matrix) else matrix
     return (
-        type(matrix) is type(targets) is np.ndarray
+        type(values) is type(targets) is np.ndarray
         and (matrix.ndim, targets.shape) == (2, matrix.shape[:1])
-        and matrix.dtype in (np.float64, np.float32)
-        and targets.dtype.kind in "if"
-        and 0 < matrix.size <= SMALL
-        and bool(np.isfinite(matrix).all() and np.isfinite(targets).all())
+        and values.dtype in (np.float64, np.float32)
+        and targets.dtype.kind in "bif"
+        and 0 < values.size <= SMALL
+        and bool(np.isfinite(values).all() and np.isfinite(targets).all())
     )
 
 

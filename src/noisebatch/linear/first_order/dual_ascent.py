@@ -28,7 +28,7 @@ def dual_ascent(point: Point, goal: Goal) -> Iterator[Point]:
     says that it may be good enough.
     """
     method, estimates = DualAscent(point), []
-    floor, wanted = ROUNDING * point.objective, goal.tol * point.objective / 2
+    floor, wanted = ROUNDING * point.objective, goal.likely_gap(point)
     while True:
         for _ in range(PASSES_PER_POINT):
             estimates.append(method.run())

@@ -120,10 +120,31 @@ def multiply_transposed(
 
 
 @kernel
+def count_columns(rows: Csr, lengths: Integers) -> None:
+    """The last is the intercept's."""
+    for p in range(rows.starts[-1]):
+        lengths[rows.columns[p]] += 1
+    lengths[-1] = len(rows.starts) - 1
+
+
+@kernel
+def transpose(rows: Csr, ends: Integers, out: Csr) -> None:
+    """`out` gets a row for each column, and then a row of ones. `ends` comes as their starts."""
+    for i in range(len(rows.starts) - 1):
+        for p in range(rows.starts[i], rows.starts[i + 1]):
+            j = rows.columns[p]
+            out.columns[ends[j]], out.values[ends[j]] = i, rows.values[p]
+            ends[j] += np.uint64(1)
+        last = np.intp(ends[-2]) + i
+        out.columns[last], out.values[last] = i, 1.0
+
+
+@kernel
 def add_gram(
     rows: Csr, factors: Floats, places: Integers, gram: Floats, kept: Integers, entries: Floats
 ) -> None:
-    """Add Σ factor_i a_i a_iᵀ to the lower triangle, where a_i ends in a 1 for the intercept.
+    """Add Σ factor_i a_i a_iᵀ, where a_i ends in a 1 for the intercept. Each pair of columns is
+    added on one side of the diagonal only.
 
     Column j goes to `places[j]`, or nowhere if that is negative. `kept` and `entries` are scratch.
     """

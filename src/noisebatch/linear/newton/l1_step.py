@@ -5,6 +5,8 @@ descent finds the signs of the model's minimum. It crawls where features are cor
 turns with a Newton step among the non-zero weights, on which the model is smooth.
 """
 
+import math
+
 import numpy as np
 
 from noisebatch.linear.compiling import Floats, Integers
@@ -12,87 +14,121 @@ from noisebatch.linear.newton.hessians import partial_hessian, partial_hessian_c
 from noisebatch.linear.newton.quadratic_models import ColumnModel, MatrixModel, Model
 from noisebatch.linear.numerics.factoring import MAX_SIZE, factoring_cost
 from noisebatch.linear.objective.losses import SQUARES
+from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point, Problem
 
-NEWCOMERS = 100  # for each output; or as many as are non-zero already, if that is more
+# Zeros that join the working set at once: this many for each output, or as many as are non-zero
+# already, or as many as have this many entries for each nanosecond of a product with the data.
+import os
+E=lambda k,v: float(os.environ.get(k,v))
+NEWCOMERS, NEW_ENTRIES = 100, E("NE",0.15)
 MAX_TURNS = 30
-MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
-ENTRY_COST = 150  # of a step through the columns, in nanoseconds for each of their entries
-MATRIX_WORTH = 30  # a matrix is built if it costs less than this many products with the data
-SMALL_COST, TURN_COST = 2e6, 100_000  # nanoseconds
+MATRIX_SWEEPS, COLUMN_SWEEPS = 10, int(E("CS",3))
+# Costs are nanoseconds: of a step through the columns for each of their entries, of Python's part in
+# such a step, and of its part in a turn.
+ENTRY_COST, COLUMNS_COST, TURN_COST = E("EC",150), E("CC",1e6), 100_000
 DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
+DRIFT = E("DR",0.05)  # of any margin, up to which a Hessian is used again
 
 
 class SparseStep:
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self._quadratic = problem, problem.loss.code == SQUARES
         self._draws_per_weight, self._last_size, self._last_pull = DRAWS_PER_WEIGHT, 0, np.inf
+        self._kept: tuple[Floats, Integers, Floats] | None = None
 
-    def direction(self, point: Point, accuracy: float, overshot: bool) -> Floats:
-        """It is damped whether or not a step has `overshot`: a sweep could overflow."""
+    def direction(self, point: Point, accuracy: float, overshot: bool) -> tuple[Floats, Floats]:
+        """The change of the weights, and of the margins.
+
+        It is damped whether or not a step has `overshot`: a sweep could overflow.
+        """
         problem, outputs = self.problem, self.problem.outputs
-        chosen = self._working_set(point)
+        chosen, complete = self._working_set(point)
         penalised, direction = len(chosen), problem.zeros()
         if problem.intercept:
             chosen = np.append(chosen, np.arange(direction.size - outputs, direction.size))
         if not len(chosen):
-            return direction
+            return direction, np.zeros(point.margins.shape)
         start, gradient = point.weights.take(chosen), point.gradient.take(chosen)
         features, classes = np.divmod(chosen, outputs)
         damping = np.zeros(len(chosen))
-        if problem.loss.code != SQUARES:
+        if not self._quadratic:
             pulls = np.abs(problem.penalty.steepest(start, gradient, penalised))
             damping = pulls * problem.damping_per_pull[features]
             # With the working set settled, slow progress comes from too rough a sampled Hessian.
             settled = abs(len(chosen) - self._last_size) <= len(chosen) / 100
             if settled and pulls.max() > SLOW * self._last_pull:
                 self._draws_per_weight = min(2 * self._draws_per_weight, problem.rows.examples)
+                self._kept = None
             self._last_size, self._last_pull = len(chosen), pulls.max()
         draws = max(self._draws_per_weight * len(chosen), LEAST_DRAWS)
         model: Model
         if self._matrix_pays(features, draws):
-            hessian = partial_hessian(point, features, classes, draws)
-            model = MatrixModel(hessian, damping, problem.penalty, penalised)
+            model = MatrixModel(self._hessian(point, chosen, draws), damping, problem.penalty, penalised)
             sweeps = MATRIX_SWEEPS + TURN_COST // (len(chosen) * (len(chosen) + 40))
-            # Turns are cheap beside the matrix, and a quadratic's model is exact.
-            accuracy = 1e-11 if problem.loss.code == SQUARES else accuracy / 100
+            if complete:
+                # Turns are cheap beside the matrix, and a quadratic's model is exact.
+                accuracy = 1e-11 if self._quadratic else accuracy / 100
         else:
             model, sweeps = ColumnModel(point, features, classes, damping, penalised), COLUMN_SWEEPS
-        x, goal = start.copy(), accuracy * _violation(model, start, gradient)
-        for _ in range(MAX_TURNS):
-            model.sweep(x, gradient, sweeps)
-            if _violation(model, x, gradient) <= goal:
-                break
-            _step_on_face(model, x, gradient)
-            if _violation(model, x, gradient) <= goal:
-                break
-        direction.flat[chosen] = x - start
-        return direction
+        direction.flat[chosen] = change = _minimum(model, start, gradient, sweeps, accuracy) - start
+        if isinstance(model, ColumnModel):
+            return direction, model.margins(change)
+        return direction, problem.rows.times(direction)
 
-    def _working_set(self, point: Point) -> Integers:
-        """Ascending places in the flattened weights."""
-        weights = point.weights[:-1].ravel()
+    def _working_set(self, point: Point) -> tuple[Integers, bool]:
+        """Ascending places in the flattened weights, and whether no zero was kept waiting."""
+        problem, weights = self.problem, point.weights[:-1].ravel()
+        urge = problem.penalty.steepest(weights, point.gradient[:-1].ravel(), len(weights))
         chosen = weights != 0
-        urge = np.abs(self.problem.penalty.steepest(weights, point.gradient[:-1].ravel(), len(weights)))
-        waiting = np.flatnonzero((urge > 0) & ~chosen)
-        room = max(NEWCOMERS * self.problem.outputs, int(np.count_nonzero(chosen)))
+        waiting = ((urge != 0) & ~chosen).nonzero()[0]
+        room = max(NEWCOMERS * problem.outputs, int(np.count_nonzero(chosen)))
         if len(waiting) > room:
-            waiting = waiting[np.argpartition(urge[waiting], -room)[-room:]]
+            length = problem.rows.entries(waiting // problem.outputs) / len(waiting)
+            room = max(room, int(NEW_ENTRIES * problem.rows.product_cost(1) / length))
+        complete = len(waiting) <= room
+        if not complete:
+            waiting = waiting[np.argpartition(np.abs(urge[waiting]), -room)[-room:]]
         chosen[waiting] = True
-        return np.flatnonzero(chosen)
+        return chosen.nonzero()[0], complete
 
     def _matrix_pays(self, features: Integers, draws: int) -> bool:
-        rows, size = self.problem.rows, len(features)
-        cost = partial_hessian_cost(self.problem, size, draws) + 5 * factoring_cost(size)
-        cheap = cost <= SMALL_COST + MATRIX_WORTH * rows.product_cost(1)
-        return size <= MAX_SIZE and (cheap or cost <= ENTRY_COST * rows.entries(features))
+        cost = partial_hessian_cost(self.problem, len(features), draws)
+        cost += 5 * factoring_cost(len(features)) - COLUMNS_COST
+        return len(features) <= MAX_SIZE and cost <= ENTRY_COST * self.problem.rows.entries(features)
+
+    def _hessian(self, point: Point, chosen: Integers, draws: int) -> Floats:
+        """A part of the last one built, if that has these weights and is still nearly right."""
+        if self._kept is not None:
+            margins, built, hessian = self._kept
+            places = built.searchsorted(chosen)
+            if (built.take(places, mode="clip") == chosen).all() and (
+                self._quadratic or np.abs(point.margins - margins).max() <= DRIFT
+            ):
+                return hessian.take(places, axis=0).take(places, axis=1)
+        hessian = partial_hessian(point, *np.divmod(chosen, self.problem.outputs), draws)
+        self._kept = point.margins, chosen, hessian
+        return hessian.copy()
+
+
+def _minimum(model: Model, start: Floats, gradient: Floats, sweeps: int, accuracy: float) -> Floats:
+    """Where the model's violation is `accuracy` times that at the start. It uses up `gradient`."""
+    x, goal = start.copy(), accuracy * _violation(model, start, gradient)
+    for _ in range(MAX_TURNS):
+        model.sweep(x, gradient, sweeps)
+        if _violation(model, x, gradient) <= goal:
+            break
+        _step_on_face(model, x, gradient)
+        if _violation(model, x, gradient) <= goal:
+            break
+    return x
 
 
 def _violation(model: Model, x: Floats, gradient: Floats) -> float:
     """The size of the smallest subgradient, whatever the features' scales."""
     curvature = model.diagonal + model.penalty.l2
     steepest = model.penalty.steepest(x, gradient, model.penalised)
-    return float(np.sqrt((steepest**2 / (curvature + 1e-100)).sum()))
+    return math.sqrt(inner(steepest, steepest / (curvature + 1e-100)))
 
 
 def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:

@@ -24,7 +24,7 @@ def newton(point: Point) -> Iterator[Point]:
     accuracy, overshot = TIGHTEST if quadratic else LOOSEST, False
     while True:
         problem.count(problem.rows.examples)
-        following, length = _line_search(point, step.direction(point, accuracy, overshot))
+        following, length = _line_search(point, *step.direction(point, accuracy, overshot))
         if following is None:
             return
         if not quadratic:
@@ -34,18 +34,18 @@ def newton(point: Point) -> Iterator[Point]:
         yield (point := following)
 
 
-def _line_search(point: Point, direction: Floats) -> tuple[Point | None, float]:
-    problem, penalty = point.problem, point.problem.penalty
+def _line_search(point: Point, direction: Floats, change: Floats) -> tuple[Point | None, float]:
+    problem = point.problem
     if not direction.any():
         return None, 0
-    change = problem.rows.times(direction)
 
     def moved(length: float) -> Point:
+        if length == 1:
+            return Point(problem, point.weights + direction, point.margins + change)
         return Point(problem, point.weights + length * direction, point.margins + length * change)
 
     trial = moved(1)
-    promised = inner(point.gradient, direction)
-    promised += penalty.value(trial.weights[:-1]) - penalty.value(point.weights[:-1])
+    promised = inner(point.gradient, direction) + trial.penalty - point.penalty
     # The gap goes on closing after the objective's changes have sunk below its rounding.
     allowed = point.objective * (1 + ROUNDING)
     for halvings in range(HALVINGS):

@@ -100,13 +100,27 @@ def _move(
 
 
 @inlined
-def _response(columns: Csr, j: int, k: int, u: Floats, moved: Floats, mixed: Floats) -> float:
+def _response(
+    columns: Csr, j: int, k: int, u: Floats, p: Floats | None, moved: Floats, mixed: Floats
+) -> float:
     starts, examples, values = columns
-    total = 0.0
+    # Two sums in turn, so that an addition need not wait for the one before.
+    one = other = 0.0
     for at in range(starts[j], starts[j + 1]):
         i = examples[at]
-        total += values[at] * u[k, i] * (moved[k, i] - mixed[i])
-    return total
+        own = moved[k, i] if p is None else moved[k, i] - mixed[i]
+        one, other = other, one + values[at] * u[k, i] * own
+    return one + other
+
+
+@kernel
+def _add_diagonal(columns: Csr, pairs: Integers, curvatures: Floats, diagonal: Floats) -> None:
+    starts, examples, values = columns
+    for c in range(len(diagonal)):
+        j, k, total = pairs[c, 0], pairs[c, 1], 0.0
+        for at in range(starts[j], starts[j + 1]):
+            total += values[at] ** 2 * curvatures[k, examples[at]]
+        diagonal[c] += total
 
 
 @kernel
@@ -120,10 +134,16 @@ def _spread(
 
 @kernel
 def _collect(
-    columns: Csr, pairs: Integers, u: Floats, moved: Floats, mixed: Floats, total: Floats
+    columns: Csr,
+    pairs: Integers,
+    u: Floats,
+    p: Floats | None,
+    moved: Floats,
+    mixed: Floats,
+    total: Floats,
 ) -> None:
     for c in range(len(total)):
-        total[c] += _response(columns, pairs[c, 0], pairs[c, 1], u, moved, mixed)
+        total[c] += _response(columns, pairs[c, 0], pairs[c, 1], u, p, moved, mixed)
 
 
 @kernel
@@ -143,7 +163,7 @@ def _sweep_columns(
 ) -> None:
     for c in range(len(x)):
         j, k = pairs[c, 0], pairs[c, 1]
-        slope = gradient[c] + _response(columns, j, k, u, moved, mixed)
+        slope = gradient[c] + _response(columns, j, k, u, p, moved, mixed)
         best = _best(x[c], slope, diagonal[c], penalty if c < penalised else NO_PENALTY)
         change, x[c] = best - x[c], best
         if change != 0:
@@ -159,26 +179,28 @@ class ColumnModel(Model):
     ) -> None:
         problem = point.problem
         super().__init__(problem.penalty, penalised)
-        distinct = np.unique(features[:penalised])
-        self.columns = problem.rows.columns(distinct)
-        places = np.searchsorted(distinct, features)
+        self.columns, places = problem.rows.columns(features)
         self.pairs = np.column_stack([places, outputs]).astype(np.uintp)
-        curvatures = np.ascontiguousarray(point.loss.curvatures.T)
-        self.p = None if point.loss.coupling is None else np.ascontiguousarray(point.loss.coupling.T)
+        curvatures, coupling = np.ascontiguousarray(point.loss.curvatures.T), point.loss.coupling
+        self.p = None if coupling is None else np.ascontiguousarray(coupling.T)
         self.u = curvatures if self.p is None else self.p * problem.fractions
         self.damping, self.diagonal = damping, damping.copy()
-        squares = self.columns._replace(values=self.columns.values**2)
-        ones, zeros = np.ones_like(self.u), np.zeros(problem.rows.examples)
-        _collect(squares, self.pairs, curvatures, ones, zeros, self.diagonal)
+        _add_diagonal(self.columns, self.pairs, curvatures, self.diagonal)
 
     def _at_rest(self) -> tuple[Floats, Floats]:
-        return np.zeros(self.u.shape), np.zeros(self.u.shape[1])
+        return np.zeros(self.u.shape), np.zeros(0 if self.p is None else self.u.shape[1])
 
     def _product(self, pairs: Integers, change: Floats) -> Floats:
         state, total = self._at_rest(), np.zeros(len(change))
         _spread(self.columns, pairs, change, self.p, *state)
-        _collect(self.columns, pairs, self.u, *state, total)
+        _collect(self.columns, pairs, self.u, self.p, *state, total)
         return total
+
+    def margins(self, change: Floats) -> Floats:
+        """By how much this change of the weights moves them."""
+        moved, mixed = self._at_rest()
+        _spread(self.columns, self.pairs, change, self.p, moved, mixed)
+        return np.ascontiguousarray(moved.T)
 
     def product(self, change: Floats) -> Floats:
         return self._product(self.pairs, change) + self.damping * change
@@ -189,7 +211,7 @@ class ColumnModel(Model):
             _sweep_columns(
                 *hessian, self.damping, x, gradient, self.penalty, self.penalised, *state
             )
-        _collect(self.columns, self.pairs, self.u, *state, gradient)
+        _collect(self.columns, self.pairs, self.u, self.p, *state, gradient)
 
     def solve_face(self, free: Integers, ridge: Floats, gradient: Floats) -> Floats:
         pairs, ridge = self.pairs[free], ridge + FACE_DAMPING * self.diagonal[free]

@@ -43,7 +43,12 @@ class SmoothStep:
         self._ridge[-1] = 0
         self._factor: Factor | None = None
 
-    def direction(self, point: Point, accuracy: float, overshot: bool) -> Floats:
+    def direction(self, point: Point, accuracy: float, overshot: bool) -> tuple[Floats, Floats]:
+        """The change of the weights, and of the margins."""
+        direction = self._solved(point, accuracy, overshot)
+        return direction, self.problem.rows.times(direction)
+
+    def _solved(self, point: Point, accuracy: float, overshot: bool) -> Floats:
         problem, ridge = self.problem, self._ridge
         gradient = point.gradient.copy()
         _add_scaled_rows(gradient, ridge, point.weights)

@@ -17,7 +17,7 @@ import numpy as np
 from noisebatch.linear.compiling import Floats, kernel, summing_kernel
 from noisebatch.linear.numerics.factoring import Factor
 from noisebatch.linear.objective.losses import SQUARES
-from noisebatch.linear.objective.penalty import Penalty
+from noisebatch.linear.objective.penalty import Penalty, inner
 from noisebatch.linear.objective.problem import Point
 
 BALANCED = 1e-15  # a mean slope that is this small, beside the loss's root, is rounding
@@ -41,7 +41,7 @@ def duality_gap(point: Point) -> float:
         lowest, highest = gradient[:-1].min(), gradient[:-1].max()
         kept = 1 / max(1, -lowest / penalty.l1, highest / penalty.l1_below)
         of_loss += point.loss.value * (1 - kept) ** (2 if problem.loss.code == SQUARES else 1)
-        gap = min(gap, of_loss + point.objective - point.loss.value + kept * along)
+        gap = min(gap, of_loss + point.penalty + kept * along)
     return max(float(gap), 0.0)
 
 
@@ -64,7 +64,8 @@ def _balanced(point: Point) -> tuple[Floats, float] | None:
     term is a Kullback-Leibler divergence, which is at most the χ² distance: the step's decrement.
     """
     problem, imbalance, coupling = point.problem, point.gradient[-1], point.loss.coupling
-    if np.abs(imbalance).max() <= BALANCED * math.sqrt(point.loss.value):
+    size = _largest(imbalance)
+    if size <= BALANCED * math.sqrt(point.loss.value):
         return point.gradient, 0.0
     if coupling is None:
         shift = imbalance / max(point.loss.curvatures.sum(), 1e-300)
@@ -72,15 +73,19 @@ def _balanced(point: Point) -> tuple[Floats, float] | None:
         hessian = np.zeros((problem.outputs,) * 2)
         _add_intercept_hessian(coupling, problem.fractions, hessian)
         shift = Factor(hessian).solve(imbalance)
-        shift -= (shift.max() + shift.min()) / 2
+        shift -= (max(shift) + min(shift)) / 2
     # A longer step could take a probability below 0.
-    if problem.loss.code != SQUARES and not np.abs(shift).max() <= 0.5:
+    if problem.loss.code != SQUARES and not _largest(shift) <= 0.5:
         return None
-    change = point.hessian_times(np.tile(shift, (problem.rows.examples, 1)))
+    change = point.hessian_times(np.full(point.margins.shape, shift))
     gradient = point.gradient - problem.pull_back(change)
     # Saturated probabilities leave no curvature with which to take up the imbalance.
-    left = np.abs(gradient[-1]).max() > 1e-9 * np.abs(imbalance).max() + BALANCED
-    return None if left else (gradient, float(shift @ imbalance))
+    left = _largest(gradient[-1]) > 1e-9 * size + BALANCED
+    return None if left else (gradient, inner(shift, imbalance))
+
+
+def _largest(few: Floats) -> float:
+    return float(max(map(abs, few.tolist())))
 
 
 @kernel

@@ -9,13 +9,15 @@ import math
 import numpy as np
 
 from noisebatch.errors import InputError
+from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.objective.duality_gap import duality_gap
 from noisebatch.linear.objective.losses import SQUARES
-from noisebatch.linear.objective.penalty import inner
+from noisebatch.linear.objective.penalty import inner, steepest_slope
 from noisebatch.linear.objective.problem import Point
 
 # scikit-learn stops at the first point within `tol`, which can be well within it.
 MARGIN = 0.03
+GRADIENT_SPREAD = 20  # the square of a typical gradient, over that of its largest entry
 TINY = 1e-300
 
 
@@ -33,6 +35,13 @@ class Goal:
         if point is not self._last[0]:
             self._last = (point, *self._assessed(point))
         return self._last[1:]
+
+    def likely_gap(self, start: Point) -> float:
+        """A guess at the gap at which a fit from this point will be good enough."""
+        problem, gap = start.problem, self.tol * min(self.unit, start.objective)
+        if problem.loss.code == SQUARES:
+            return gap
+        return min(gap, GRADIENT_SPREAD * (MARGIN * self.tol) ** 2 / (2 * problem.penalty.l2))
 
     def _assessed(self, point: Point) -> tuple[float, float]:
         penalty, objective, unit = point.problem.penalty, point.objective, self.unit
@@ -62,8 +71,21 @@ def _steepness(point: Point) -> float:
 
 def _scaled_gradient(point: Point, power: float) -> float:
     """The largest entry of the smallest subgradient, over its feature's mean square to a power."""
-    problem, gradient = point.problem, point.gradient
-    steepest = np.abs(problem.penalty.steepest(point.weights, gradient, gradient[:-1].size))
-    if power:
-        steepest /= (problem.mean_squares[:, None] + (problem.penalty.l2 + TINY)) ** power
-    return float(steepest.max())
+    problem, l2 = point.problem, point.problem.penalty.l2
+    scales = (problem.mean_squares + (l2 + TINY)) ** -power if power else np.ones(1)
+    return _largest_slope(point.weights, point.gradient, scales, *problem.penalty)
+
+
+@kernel
+def _largest_slope(
+    weights: Floats, gradient: Floats, scales: Floats, l2: float, l1: float, l1_below: float
+) -> float:
+    """`scales` has an entry for each feature, or one for all."""
+    largest = 0.0
+    for j in range(len(weights)):
+        for k in range(weights.shape[1]):
+            slope = gradient[j, k]
+            if j < len(weights) - 1:
+                slope = steepest_slope(weights[j, k], slope, l2, l1, l1_below)
+            largest = max(largest, abs(slope) * scales[min(j, len(scales) - 1)])
+    return largest

@@ -1,7 +1,7 @@
 """The losses, as functions of the margins z = aW + b, which have one row for each example.
 
 A slope is a loss's derivative in z. Steps on one example take theirs from `turn_into_slopes`. A
-whole pass takes them from `Loss.evaluate`, where NumPy's vectorised exp and log do the heavy part.
+whole pass takes them from `Loss.evaluate`, where NumPy's exp does the heavy part.
 """
 
 import math
@@ -14,6 +14,7 @@ from noisebatch.linear.compiling import Floats, Integers, inlined, kernel, summi
 from noisebatch.linear.objective.penalty import inner
 
 SQUARES, LOGISTIC, SOFTMAX = range(3)
+ATANH_SERIES = 2 / np.arange(31, 0, -2)  # enough terms for float64
 
 
 @inlined
@@ -84,25 +85,33 @@ class Logistic(Loss):
     name, code = "logistic", LOGISTIC
 
     def evaluate(self, margins: Floats, fractions: Floats) -> Evaluation:
-        odds = np.copysign(margins, -1.0)
-        logs = np.log1p(np.exp(odds, out=odds))
-        value = _finish_logistic(margins.ravel(), self.targets, fractions, odds.ravel(), logs.ravel())
-        return Evaluation(value, odds, logs)
+        odds, curvatures = np.copysign(margins, -1.0), np.empty(margins.shape)
+        arrays = (margins.ravel(), np.exp(odds, out=odds).ravel(), curvatures.ravel())
+        return Evaluation(_finish_logistic(self.targets, fractions, *arrays), odds, curvatures)
 
 
 @summing_kernel
 def _finish_logistic(
-    margins: Floats, targets: Floats, fractions: Floats, odds: Floats, logs: Floats
+    targets: Floats, fractions: Floats, margins: Floats, odds: Floats, curvatures: Floats
 ) -> float:
-    """Turns exp(−|z|) into the pulls, and log(1 + exp(−|z|)) into the curvatures."""
+    """Turns the odds, exp(−|z|), into the pulls."""
     total = 0.0
     for i in range(len(margins)):
         wrong_way, likelier = 1 - 2 * targets[i], 1 / (1 + odds[i])
         error, rarer = wrong_way * margins[i], odds[i] * likelier
-        total += fractions[i] * (logs[i] + (error if error > 0 else 0.0))
+        total += fractions[i] * (_log1p(odds[i]) + (error if error > 0 else 0.0))
         odds[i] = fractions[i] * wrong_way * (likelier if error > 0 else rarer)
-        logs[i] = fractions[i] * likelier * rarer
+        curvatures[i] = fractions[i] * likelier * rarer
     return total
+
+
+@inlined
+def _log1p(x: float) -> float:
+    """For x from 0 to 1, as 2 atanh(x / (2 + x)). Unlike the C library's, it can be vectorised."""
+    ratio, total = x / (2 + x), 0.0
+    for term in range(len(ATANH_SERIES)):
+        total = total * (ratio * ratio) + ATANH_SERIES[term]
+    return total * ratio
 
 
 class Softmax(Loss):

@@ -79,14 +79,15 @@ class Point:
 
     def __init__(self, problem: Problem, weights: Floats, margins: Floats) -> None:
         self.problem, self.weights, self.margins = problem, weights, margins
+        self.penalty = problem.penalty.value(weights[:-1])
 
     @cached_property
     def loss(self) -> Evaluation:
         return self.problem.loss.evaluate(self.margins, self.problem.fractions)
 
-    @cached_property
+    @property
     def objective(self) -> float:
-        return self.loss.value + self.problem.penalty.value(self.weights[:-1])
+        return self.loss.value + self.penalty
 
     @cached_property
     def slopes(self) -> Floats:

@@ -24,6 +24,7 @@ from noisebatch.linear.objective.penalty import inner
 Result = TypeVar("Result")
 SLAB = 2**16  # entries of a dense matrix that are scaled at a time
 SAMPLE = 128
+LONG_ROW = 100  # entries; on shorter rows BLAS is slower than the kernels
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 WORTH_A_THREAD = 5e5  # nanoseconds
 
@@ -91,8 +92,11 @@ class Rows(ABC):
         """Σ factor_i a_i a_iᵀ over these ascending features and the intercept."""
 
     @abstractmethod
-    def columns(self, features: Integers) -> Csr:
-        """These columns and then the intercept's, as the rows of a float64 matrix."""
+    def columns(self, features: Integers) -> tuple[Csr, Integers]:
+        """A float64 matrix whose rows include these columns, and their places in it.
+
+        The intercept's column has the number `self.features`.
+        """
 
     @abstractmethod
     def entries(self, features: Integers) -> int:
@@ -106,14 +110,18 @@ class Rows(ABC):
 
 
 class DenseRows(Rows):
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix)
+        self._by_blas = matrix.dtype == np.float64 and self.features >= LONG_ROW
+
     def times(self, weights: Floats, power: int | None = None) -> Floats:
-        if power is not None or self.matrix.dtype != np.float64:
+        if power is not None or not self._by_blas:
             return super().times(weights, power)
         # With a few outputs, BLAS is faster this way round.
         return cast(Floats, np.add((weights[:-1].T @ self.matrix.T).T, weights[-1], order="C"))
 
     def transposed(self, slopes: Floats, power: int | None = None) -> Floats:
-        if power is not None or self.matrix.dtype != np.float64:
+        if power is not None or not self._by_blas:
             return super().transposed(slopes, power)
         sums = np.empty((self.features + 1, slopes.shape[1]))
         sums[:-1] = (slopes.T @ self.matrix).T
@@ -144,12 +152,13 @@ class DenseRows(Rows):
             gram += part.T @ part
         return gram
 
-    def columns(self, features: Integers) -> Csr:
-        values = np.ones((len(features) + 1, self.examples))
-        values[:-1] = self.matrix.take(features, axis=1).T
+    def columns(self, features: Integers) -> tuple[Csr, Integers]:
+        distinct = np.unique(features[features < self.features])
+        values = np.ones((len(distinct) + 1, self.examples))
+        values[:-1] = self.matrix.take(distinct, axis=1).T
         starts = np.arange(len(values) + 1, dtype=np.uint64) * np.uint64(self.examples)
         examples = np.tile(np.arange(self.examples, dtype=np.uint32), len(values))
-        return Csr(starts, examples, values.ravel())
+        return Csr(starts, examples, values.ravel()), distinct.searchsorted(features)
 
     def entries(self, features: Integers) -> int:
         return self.examples * len(features)
@@ -191,18 +200,27 @@ class SparseRows(Rows):
         return gram
 
     @cached_property
-    def _by_column(self) -> Any:
-        ones = sparse.csr_array(np.ones((1, self.examples)))
-        return sparse.vstack([self.matrix.T.tocsr(), ones], format="csr")
+    def _column_lengths(self) -> Integers:
+        """The intercept's comes last."""
+        lengths = np.zeros(self.features + 1, np.intp)
+        sparse_products.count_columns(self.csr, lengths)
+        return lengths
 
-    def columns(self, features: Integers) -> Csr:
-        return Csr.of(self._by_column[np.append(features, self.features)])
+    @cached_property
+    def _by_column(self) -> Csr:
+        starts = np.append(0, self._column_lengths.cumsum()).astype(np.uint64)
+        by_column = Csr(starts, np.empty(starts[-1], np.uint32), np.empty(starts[-1]))
+        sparse_products.transpose(self.csr, starts.copy(), by_column)
+        return by_column
+
+    def columns(self, features: Integers) -> tuple[Csr, Integers]:
+        return self._by_column, features
 
     def entries(self, features: Integers) -> int:
-        return int(np.diff(self._by_column.indptr)[features].sum())
+        return int(self._column_lengths[features].sum())
 
     def product_cost(self, outputs: int) -> float:
-        return float(self.matrix.nnz * (0.6 + 0.2 * outputs) + 5 * self.examples)
+        return float(len(self.csr.values) * (0.6 + 0.2 * outputs) + 5 * self.examples)
 
     @cached_property
     def _pairs(self) -> float:
