@@ -76,7 +76,9 @@ def peers(problem):
     smooth, classes = not problem.l1, problem.classes
     examples, features = problem.rows.shape
     able = {
-        f"Cyanure {solver}": partial(_cyanure, problem, solver=solver, duality_gap_interval=interval)
+        f"Cyanure {solver}": partial(
+            _cyanure, problem, solver=solver, duality_gap_interval=interval
+        )
         for solver, interval in [("auto", 5), ("miso", 2), ("qning-miso", 2)]
     }
     if classes in (None, 2):

@@ -54,7 +54,9 @@ def _from_sample(start: Point) -> Iterator[Point]:
     if problem.loss.code == SQUARES or count < LEAST_SAMPLE + SAMPLES_PER_FEATURE * rows.features:
         return
     # One fixed seed, so that a default fit can be repeated.
-    chosen = ((np.arange(count) + np.random.default_rng(0).random(count)) / SAMPLE_SHARE).astype(int)
+    chosen = ((np.arange(count) + np.random.default_rng(0).random(count)) / SAMPLE_SHARE).astype(
+        int
+    )
     # At the same C, a rare feature's weight does not grow from its few examples in the sample.
     penalty = Penalty(problem.penalty.l2 / SAMPLE_SHARE, *problem.penalty[1:])
     sample = problem.among(chosen, penalty)

@@ -4,16 +4,38 @@ Numba's disk cache watches only the file that a kernel is in. After editing a fu
 in other files call, delete every `__pycache__` under this folder.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import njit
+from numba.core import event
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.integer[Any]]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _Notice(event.Listener):
+    """Says why a first fit is slow. Numba sends no event for a kernel that it finds on disk."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        ours = str(started.data["dispatcher"].py_func.__module__).startswith("noisebatch.")
+        if ours and not self.given:
+            self.given = True
+            logging.getLogger("noisebatch").warning(
+                "compiling the solver for this kind of data; later fits skip these few seconds"
+            )
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def _compiled(function: Function, *liberties: str, **options: Any) -> Function:

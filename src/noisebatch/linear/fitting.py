@@ -92,7 +92,9 @@ def fit_weights(
         advice = "Rounding allows no better here, so raise tol, or drop a negligible penalty"
         if solution.cut_short:
             advice = "Raise max_iter or tol" + ("" if solver in SECOND_ORDER else ", or try auto")
-        short = "short of" if last.gap > goal.tol * unit else "with coefficients still too rough for"
+        short = (
+            "short of" if last.gap > goal.tol * unit else "with coefficients still too rough for"
+        )
         warnings.warn(
             f"{solver} stopped after {last.iteration} iterations at a gap of {last.gap:.2g}, "
             f"{short} tol={goal.tol:.2g}. {advice}.",

@@ -50,7 +50,9 @@ def fit_file(settings: dict[str, Any], folder: RunFolder, overrides: list[str]) 
 
         model.fit(data.rows[0], data.targets[0], callback=report)
     with atomic_write(folder.path / COEFFICIENTS) as file:
-        np.savez(
+        # Compressing takes longer than the fit, unless the coefficients are mostly zeros.
+        mostly_zeros = np.count_nonzero(model.coef_) < model.coef_.size / 100
+        (np.savez_compressed if mostly_zeros else np.savez)(
             file,
             coef=np.atleast_2d(model.coef_),
             intercept=np.atleast_1d(model.intercept_),

@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from noisebatch.errors import NOT_NEGATIVE, POSITIVE, Requirement, between, number, one_of, whole_from
+from noisebatch.errors import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Requirement,
+    between,
+    number,
+    one_of,
+    whole_from,
+)
 from noisebatch.linear.solvers import SOLVERS
 
 # scikit-learn's names are accepted, so that code written for it runs unchanged.
@@ -35,8 +43,10 @@ SHARED = {
     "warm_start": FLAG,
     "random_state": Requirement(
         "a whole number from 0 to 2**32 - 1, a RandomState or None",
-        lambda value: isinstance(value, np.random.RandomState | None)
-        or (isinstance(value, Integral) and 0 <= int(value) < 2**32),
+        lambda value: (
+            isinstance(value, np.random.RandomState | None)
+            or (isinstance(value, Integral) and 0 <= int(value) < 2**32)
+        ),
     ),
 }
 ELASTIC_NET = SHARED | {
@@ -54,10 +64,14 @@ LOGISTIC = SHARED | {
     "dual": FLAG,
     "intercept_scaling": POSITIVE,
     "class_weight": _or_none(
-        Requirement("a dict or 'balanced'", lambda value: isinstance(value, dict) or str(value) == "balanced")
+        Requirement(
+            "a dict or 'balanced'",
+            lambda value: isinstance(value, dict) or str(value) == "balanced",
+        )
     ),
     "verbose": Requirement(
-        "a whole number of at least 0", lambda value: FLAG.holds(value) or whole_from(0).holds(value)
+        "a whole number of at least 0",
+        lambda value: FLAG.holds(value) or whole_from(0).holds(value),
     ),
     "n_jobs": _or_none(_of_type("a whole number", Integral)),
 }
@@ -98,7 +112,7 @@ def _conflicts(model: Any, classes: int) -> Iterator[str]:
         yield f"penalty={model.penalty!r} overrides l1_ratio={model.l1_ratio}"
     if model.penalty is None and (model.C != 1 or 0 < ratio < 1):
         yield "penalty=None overrides C and l1_ratio"
-    unpenalised, liblinear = model.penalty is None or model.C == math.inf, solver == "liblinear"
+    unpenalised, liblinear = model.penalty is None or math.inf == model.C, solver == "liblinear"
     beyond = {
         "dual=True": model.dual and not liblinear,
         f"l1_ratio={ratio:g}": not unpenalised and ratio not in (0, liblinear),

@@ -17,7 +17,7 @@ from noisebatch.linear.objective.rows import SparseRows
 # What the intercept adds to each example's stiffness: a constant, and a share of their mean.
 BIAS_STIFFNESS, BIAS_SHARE = 0.1, 0.02
 STRAGGLING, REVISITS = 3, 3  # examples that miss by this many times the mean are visited again
-PASSES_PER_POINT, WINDOW, MAX_PASSES_LEFT = 16, 3, 60
+PASSES_PER_POINT, WINDOW, MAX_PASSES_LEFT = 16, 8, 50
 ROUNDING = 1e-20
 
 
@@ -27,7 +27,8 @@ def dual_ascent(point: Point, goal: Goal) -> Iterator[Point]:
     A point costs as much as a pass, so one is made only when the passes' own estimate of the gap
     says that it may be good enough.
     """
-    method, estimates = DualAscent(point), []
+    method = DualAscent(point)
+    estimates: list[float] = []
     floor, wanted = ROUNDING * point.objective, goal.likely_gap(point)
     while True:
         for _ in range(PASSES_PER_POINT):
@@ -45,8 +46,10 @@ def _passes_left(estimates: list[float], wanted: float) -> float:
     """At the pace of the last few."""
     if len(estimates) <= WINDOW or estimates[-1] <= wanted:
         return 0.0
-    pace = math.log(estimates[-1 - WINDOW] / estimates[-1]) / WINDOW
-    return math.log(estimates[-1] / wanted) / pace if pace > 0 else math.inf
+    shrinkage = estimates[-1 - WINDOW] / estimates[-1]
+    if not shrinkage > 1:
+        return math.inf
+    return WINDOW * math.log(estimates[-1] / wanted, shrinkage)
 
 
 def stiffness(problem: Problem) -> float:
@@ -100,5 +103,6 @@ class DualAscent:
 
     def point(self) -> Point:
         weights = self._weights.copy()
-        weights[-1] -= np.einsum("j,jk->k", self._centre, weights[:-1]) if self._centre.any() else 0
+        if self._centre.any():
+            weights[-1] -= np.einsum("j,jk->k", self._centre, weights[:-1])
         return self.problem.at(weights)

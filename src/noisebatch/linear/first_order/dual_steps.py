@@ -128,7 +128,9 @@ def sparse_steps(
             if classes is not None:
                 prefetch_row(weights, columns, np.intp(p) + ahead)
             for k in range(0, width, LANES):
-                store(weights, at + k, load(weights, at + k, classes) + value * load(own, k, classes))
+                store(
+                    weights, at + k, load(weights, at + k, classes) + value * load(own, k, classes)
+                )
         for k in range(width):
             weights[-1, k] += bias_square * own[k]
     return total

@@ -44,7 +44,9 @@ def prefetch_row(array: Floats, columns: Integers, entry: Any) -> None:
 
 
 @inlined
-def row_times(rows: Csr, i: int, weights: Floats, k: int, classes: int | None, power: int | None) -> Any:
+def row_times(
+    rows: Csr, i: int, weights: Floats, k: int, classes: int | None, power: int | None
+) -> Any:
     """Row i's margin, or its margins for the lane of outputs from k on."""
     starts, columns, values = rows
     width = 1 if classes is None else weights.shape[1]
@@ -55,7 +57,9 @@ def row_times(rows: Csr, i: int, weights: Floats, k: int, classes: int | None, p
     while p + 1 < end:
         one, other = np.uintp(p), np.uintp(p + 1)
         even = even + raised(values[one], power) * load(weights, columns[one] * width + k, classes)
-        odd = odd + raised(values[other], power) * load(weights, columns[other] * width + k, classes)
+        odd = odd + raised(values[other], power) * load(
+            weights, columns[other] * width + k, classes
+        )
         p += 2
     if p < end:
         odd = odd + raised(values[p], power) * load(weights, columns[p] * width + k, classes)

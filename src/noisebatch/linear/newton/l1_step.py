@@ -19,16 +19,14 @@ from noisebatch.linear.objective.problem import Point, Problem
 
 # Zeros that join the working set at once: this many for each output, or as many as are non-zero
 # already, or as many as have this many entries for each nanosecond of a product with the data.
-import os
-E=lambda k,v: float(os.environ.get(k,v))
-NEWCOMERS, NEW_ENTRIES = 100, E("NE",0.15)
+NEWCOMERS, NEW_ENTRIES = 100, 0.15
 MAX_TURNS = 30
-MATRIX_SWEEPS, COLUMN_SWEEPS = 10, int(E("CS",3))
+MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
 # Costs are nanoseconds: of a step through the columns for each of their entries, of Python's part in
 # such a step, and of its part in a turn.
-ENTRY_COST, COLUMNS_COST, TURN_COST = E("EC",150), E("CC",1e6), 100_000
+ENTRY_COST, COLUMNS_COST, TURN_COST = 120, 1e6, 100_000
 DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
-DRIFT = E("DR",0.05)  # of any margin, up to which a Hessian is used again
+DRIFT = 0.05  # of any margin, up to which a Hessian is used again
 
 
 class SparseStep:
@@ -64,7 +62,9 @@ class SparseStep:
         draws = max(self._draws_per_weight * len(chosen), LEAST_DRAWS)
         model: Model
         if self._matrix_pays(features, draws):
-            model = MatrixModel(self._hessian(point, chosen, draws), damping, problem.penalty, penalised)
+            model = MatrixModel(
+                self._hessian(point, chosen, draws), damping, problem.penalty, penalised
+            )
             sweeps = MATRIX_SWEEPS + TURN_COST // (len(chosen) * (len(chosen) + 40))
             if complete:
                 # Turns are cheap beside the matrix, and a quadratic's model is exact.
@@ -95,7 +95,9 @@ class SparseStep:
     def _matrix_pays(self, features: Integers, draws: int) -> bool:
         cost = partial_hessian_cost(self.problem, len(features), draws)
         cost += 5 * factoring_cost(len(features)) - COLUMNS_COST
-        return len(features) <= MAX_SIZE and cost <= ENTRY_COST * self.problem.rows.entries(features)
+        return len(features) <= MAX_SIZE and cost <= ENTRY_COST * self.problem.rows.entries(
+            features
+        )
 
     def _hessian(self, point: Point, chosen: Integers, draws: int) -> Floats:
         """A part of the last one built, if that has these weights and is still nearly right."""

@@ -33,13 +33,15 @@ class SmoothStep:
         self._cheap = CHEAP_ONCE if self._quadratic else CHEAP / min(outputs, 2)
         product = 2 * rows.product_cost(outputs) + CALL_COST
         gram = outputs * rows.gram_cost(rows.features)
-        wanted = max(SAMPLES_PER_FEATURE * rows.features / rows.examples, self._cheap * product / gram)
+        wanted = max(
+            SAMPLES_PER_FEATURE * rows.features / rows.examples, self._cheap * product / gram
+        )
         self._sampled_fraction = 1.0 if wanted > 0.5 else wanted
         build = self._sampled_fraction * gram + outputs * factoring_cost(rows.features)
         fits = rows.features <= MAX_SIZE and outputs * rows.features**2 <= MAX_FACTOR_ENTRIES
         self._build_cost = build / product if fits else np.inf
         self._products = 0
-        self._ridge = np.full((rows.features + 1, 1), problem.penalty.l2)
+        self._ridge = np.full((rows.features + 1, outputs), problem.penalty.l2)
         self._ridge[-1] = 0
         self._factor: Factor | None = None
 
@@ -51,7 +53,7 @@ class SmoothStep:
     def _solved(self, point: Point, accuracy: float, overshot: bool) -> Floats:
         problem, ridge = self.problem, self._ridge
         gradient = point.gradient.copy()
-        _add_scaled_rows(gradient, ridge, point.weights)
+        _add_product(gradient.ravel(), ridge.ravel(), point.weights.ravel())
         if overshot:  # damping costs two sweeps to set up, so it waits until it is needed
             ridge = ridge + (problem.damping_per_pull * np.abs(gradient).max(axis=1))[:, None]
         due = self._build_cost <= max(self._cheap, self._products)
@@ -62,7 +64,7 @@ class SmoothStep:
 
         def product(direction: Floats) -> Floats:
             result = problem.rows.transposed(point.hessian_times(problem.rows.times(direction)))
-            _add_scaled_rows(result, ridge, direction)
+            _add_product(result.ravel(), ridge.ravel(), direction.ravel())
             return result
 
         solve = self._factor.solve if self._factor else self._diagonal_solver(point, ridge)
@@ -106,10 +108,9 @@ class SmoothStep:
 
 
 @kernel
-def _add_scaled_rows(target: Floats, scales: Floats, source: Floats) -> None:
+def _add_product(target: Floats, left: Floats, right: Floats) -> None:
     for j in range(len(target)):
-        for k in range(target.shape[1]):
-            target[j, k] += scales[j, 0] * source[j, k]
+        target[j] += left[j] * right[j]
 
 
 @kernel

@@ -46,7 +46,9 @@ def duality_gap(point: Point) -> float:
 
 
 @summing_kernel
-def _penalty_sums(weights: Floats, gradient: Floats, penalty: Penalty) -> tuple[float, float, float]:
+def _penalty_sums(
+    weights: Floats, gradient: Floats, penalty: Penalty
+) -> tuple[float, float, float]:
     """The penalty's term is slack + squares / 2 l2. The third sum is g·w."""
     slack = squares = along = 0.0
     for j in range(len(weights)):

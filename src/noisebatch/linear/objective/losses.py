@@ -151,7 +151,12 @@ def _subtract_largest(margins: Floats, targets: Floats, fractions: Floats, out: 
 
 @kernel
 def _finish_softmax(
-    odds: Floats, targets: Floats, fractions: Floats, pulls: Floats, curvatures: Floats, beyond: Floats
+    odds: Floats,
+    targets: Floats,
+    fractions: Floats,
+    pulls: Floats,
+    curvatures: Floats,
+    beyond: Floats,
 ) -> None:
     """Turns the odds into probabilities. `beyond` gets their sum less 1.
 

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from noisebatch.linear.compiling import Floats, inlined, kernel, summing_kernel
 
 
