@@ -87,7 +87,9 @@ def tuning(files):
         "Fashion-MNIST": lambda: l2(files.fashion(range(10), 10_000), 1, normalize, False),
         "Fashion-MNIST, shirts": lambda: l2(files.fashion([0, 6]), 0.1),
         "scattered, small": lambda: l2(scattered(5000, 2000, 20, 2), 1, intercept=False),
-        "scattered, elastic net": lambda: l1(scattered(20_000, 50_000, 30, None, 0.02), 0.05, l1_ratio=0.5),
+        "scattered, elastic net": lambda: l1(
+            scattered(20_000, 50_000, 30, None, 0.02), 0.05, l1_ratio=0.5
+        ),
         "words, wide": lambda: l2(words(30_000, 10**6, 60, 2), 100),
         "gaussian, tall": lambda: l2(gaussian(10**6, 10, 2, 0.3), 1),
         "gaussian, wide lasso": lambda: l1(gaussian(500, 5000, None, 0.6, useful=0.01), 0.05),
@@ -112,7 +114,9 @@ def set_aside(files):
         "words, lasso": lambda: l1(words(10_000, 100_000, 80, None, 0.05), 0.02),
         "words, a million": lambda: l2(words(50_000, 10**6, 40, 2), 30, intercept=False),
         "one-hot, tall": lambda: l2(one_hot(10**6, 8, 500, 2), 1),
-        "gaussian, elastic net": lambda: l1(gaussian(2000, 1000, None, 0.8, 10, 0.05), 0.01, l1_ratio=0.5),
+        "gaussian, elastic net": lambda: l1(
+            gaussian(2000, 1000, None, 0.8, 10, 0.05), 0.01, l1_ratio=0.5
+        ),
         "gaussian, five classes": lambda: l2(gaussian(50_000, 60, 5, 0.7, 30), 100),
     }  # fmt: skip
 

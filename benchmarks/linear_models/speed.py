@@ -89,7 +89,7 @@ def search(contestant, excess_of, cap, tolerance=TOLERANCES[0]):
 
 @threadpool_limits.wrap(1)
 def finalists(problem, last_cap):
-    """The tolerances of the peers that could be the fastest. The cap rises until those are known."""
+    """The tolerances of the peers that could be the fastest. The cap rises until they show."""
     best = ours(problem, "newton")(GAP / 1000)()
     assert best.dual_gap_ <= GAP / 100 * problem.unit
     minimum, contestants = problem.objective(*weights_of(best)), peers(problem)

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -109,8 +110,54 @@ def test_the_ends_of_elastic_net_are_ridge_and_least_squares():
     ],
 )
 def test_the_older_penalty_parameter_is_obeyed(older, newer):
-    fits = [LogisticRegression(**options).fit(*dataset("logistic")) for options in (older, newer)]
-    np.testing.assert_array_equal(*map(weights_of, fits))
+    data = dataset("logistic")
+    with pytest.warns((FutureWarning, UserWarning), match="penalty"):
+        model = LogisticRegression(**older).fit(*data)
+    expected = LogisticRegression(**newer).fit(*data)
+    np.testing.assert_array_equal(weights_of(model), weights_of(expected))
+
+
+def complaints(model, data):
+    """The kinds of warning that a fit gives, with a refusal as a `UserWarning`."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model.fit(*data)
+        except ValueError:
+            assert isinstance(model, linear_model.LogisticRegression)
+            assert not isinstance(model, LogisticRegression)
+            warnings.warn("refused", stacklevel=1)
+    return {each.category for each in caught} - {ConvergenceWarning}
+
+
+@pytest.mark.parametrize("kind", ["logistic", "softmax"])
+@pytest.mark.parametrize("solver", ["lbfgs", "liblinear", "sag"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"l1_ratio": 1},
+        {"l1_ratio": 0.5},
+        {"l1_ratio": None},
+        {"C": np.inf},
+        {"dual": True},
+        {"penalty": "l2"},
+        {"penalty": "l2", "l1_ratio": 1},
+        {"penalty": None, "C": 3},
+    ],
+    ids=str,
+)
+def test_what_scikit_learn_warns_of_or_refuses_earns_a_warning(kind, solver, options):
+    ours, theirs = (
+        complaints(model(solver=solver, **options), dataset(kind))
+        for model in (LogisticRegression, linear_model.LogisticRegression)
+    )
+    assert ours == theirs
+
+
+def test_scikit_learns_callbacks_are_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="not supported"):
+        LogisticRegression(solver="lbfgs").set_callbacks(object())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -170,6 +217,11 @@ def test_an_interrupted_fit_leaves_no_coefficients():
         *(ElasticNet(alpha=value) for value in (-1, np.inf)),
         *(ElasticNet(max_iter=value) for value in (-1, 2.5)),
         ElasticNet(tol=-1),
+        ElasticNet(selection="greedy"),
+        ElasticNet(random_state=-1),
+        LogisticRegression(class_weight="even"),
+        LogisticRegression(dual="yes"),
+        LogisticRegression(intercept_scaling=0),
     ],
     ids=repr,
 )

@@ -1,5 +1,6 @@
 """Every solver reaches the optimum, and its gap is a true bound, on the inputs that trip others."""
 
+import os
 import subprocess
 import sys
 from functools import cache
@@ -21,7 +22,7 @@ from support.linear_problems import (
 )
 
 import noisebatch
-from noisebatch.linear import ElasticNet, LogisticRegression, automatic
+from noisebatch.linear import ElasticNet, LogisticRegression
 from noisebatch.linear.newton import l1_step, smooth_step
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -79,12 +80,11 @@ def test_the_gap_bounds_the_distance_to_the_optimum(kind, solver, shape, l1_rati
 @pytest.mark.parametrize("layout", [np.array, sparse.csr_array])
 @pytest.mark.parametrize("l1_ratio", [0, 1])
 def test_the_paths_for_wide_data_reach_the_optimum(kind, layout, l1_ratio, monkeypatch):
-    """SAGA's opening passes, conjugate gradients and sweeps over columns, with no Hessian held."""
-    monkeypatch.setattr(automatic, "SMALL_COST", -np.inf)
+    """Conjugate gradients and sweeps over columns, with no Hessian held."""
     for module in (smooth_step, l1_step):
         monkeypatch.setattr(module, "MAX_SIZE", 0)
     rows, y = dataset(kind)
-    model = estimator(kind, l1_ratio).fit(layout(rows), y)
+    model = estimator(kind, l1_ratio, solver="newton").fit(layout(rows), y)
     best = minimum(kind, l1_ratio, True)
     assert plain_objective(kind, rows, y, model) == pytest.approx(best, abs=1e-9)
 
@@ -186,6 +186,19 @@ def test_degenerate_problems_have_their_plain_answers(solver, layout):
     for rows in (np.eye(3), np.ones((1, 3))):
         model = ElasticNet(solver=solver).fit(layout(rows), [0.1] * len(rows))
         assert weights_of(model).ravel().tolist() == [0, 0, 0, 0.1]
+
+
+def test_only_the_first_fit_says_that_it_compiles(tmp_path):
+    script = "from noisebatch.linear import ElasticNet; ElasticNet(0.1).fit([[0], [1]], [0, 1])"
+    settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, second = (
+        subprocess.run(
+            [sys.executable, "-c", script], env=settings, capture_output=True, check=True
+        )
+        for _ in range(2)
+    )
+    assert first.stderr.count(b"compiling") == 1
+    assert not second.stderr
 
 
 def test_ctrl_c_ends_a_fit_and_torch_is_never_imported():

@@ -14,8 +14,9 @@ from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Point, Problem
 from noisebatch.theory.step_sizes import LOSS_CURVATURE
 
-# Costs are rough nanoseconds, as in `Rows`.
+# Rough nanoseconds, as in `Rows`: what Python adds to a call, and a dual step on one output.
 CALL_COST, DUAL_STEP_COST = 1e5, 35
+SMALL_COST = 2e6  # up to here, Newton's far closer answer is worth any difference
 MAX_DUAL_PASSES, WIDE_DUAL_PASSES = 100, 20
 SAMPLE_SHARE, LEAST_SAMPLE, SAMPLES_PER_FEATURE = 1 / 8, 1500, 10
 SAMPLE_STEPS, SAMPLE_GAIN = 12, 0.01
@@ -33,7 +34,7 @@ def automatic(point: Point, goal: Goal) -> Iterator[Point]:
 
 
 def _dual_pays(problem: Problem) -> bool:
-    """Its passes grow with the stiffness, unless the rows are too few to get in each other's way."""
+    """Its passes grow with the stiffness, unless the rows are too few to hinder one another."""
     if not (problem.penalty.smooth and problem.penalty.l2):
         return False
     rows, outputs = problem.rows, problem.outputs
@@ -44,7 +45,8 @@ def _dual_pays(problem: Problem) -> bool:
     dual = passes * (2.5 * product + DUAL_STEP_COST * rows.examples * outputs + CALL_COST)
     hessian = outputs * (rows.gram_cost(rows.features) + factoring_cost(rows.features) + CALL_COST)
     steps = 1 if problem.loss.code == SQUARES else 5
-    return passes <= MAX_DUAL_PASSES and dual < steps * (hessian + 4 * product + 2 * CALL_COST)
+    by_newton = steps * (hessian + 4 * product + 2 * CALL_COST)
+    return passes <= MAX_DUAL_PASSES and dual + SMALL_COST < by_newton
 
 
 def _from_sample(start: Point) -> Iterator[Point]:

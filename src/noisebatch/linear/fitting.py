@@ -22,8 +22,8 @@ from noisebatch.linear.settings import ALIASES
 from noisebatch.linear.solvers import SECOND_ORDER, Record, Solution, solve
 
 Callback = Callable[[Record], object]
-# The mean of a feature, in its standard deviations, from which a centred copy pays, and the examples
-# that it takes to tell. First-order solvers slow down with any mean; Newton's steps only lose
+# The mean of a feature, in its standard deviations, from which a centred copy pays, and how many
+# examples it takes to tell. First-order solvers slow down with any mean; Newton's steps only lose
 # precision to a huge one.
 OFF_CENTRE, FAR_OFF_CENTRE = (0.3, 256), (30.0, 32)
 

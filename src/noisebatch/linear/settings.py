@@ -121,6 +121,6 @@ def _conflicts(model: Any, classes: int) -> Iterator[str]:
     }
     if solver in ALIASES and (wishes := [wish for wish, found in beyond.items() if found]):
         yield (
-            f"scikit-learn refuses solver={solver!r} with {' and '.join(wishes)}. It is fitted here "
-            f"by solver={ALIASES[solver]!r}: name that one to be rid of this warning"
+            f"scikit-learn refuses solver={solver!r} with {' and '.join(wishes)}. Here "
+            f"solver={ALIASES[solver]!r} fits it: name that one to be rid of this warning"
         )

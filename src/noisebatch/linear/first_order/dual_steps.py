@@ -39,7 +39,7 @@ def _step(loss: int, records: Floats, i: int, classes: int | None, own: Floats) 
         change = (new - old) / (1 + q * curvature)
         records[i, HEADER], own[0] = old + change, -reach * change
         records[i, MISS] = reach * q * (new - old) ** 2
-        return records[i, MISS]
+        return np.float64(records[i, MISS])
     # The Hessian is diag(p) − ppᵀ with each p at its larger end. The changes add up to 0.
     distance = changes = shares = 0.0
     for k in range(outputs):
@@ -54,7 +54,7 @@ def _step(loss: int, records: Floats, i: int, classes: int | None, own: Floats) 
         records[i, HEADER + k] += change
         own[k] = -reach * change
     records[i, MISS] = reach * q * distance
-    return records[i, MISS]
+    return np.float64(records[i, MISS])
 
 
 @summing_kernel

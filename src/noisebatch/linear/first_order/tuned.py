@@ -26,7 +26,8 @@ from noisebatch.theory.step_sizes import (
 )
 
 UNIFORM_FRACTION = 0.1  # of the draws, so that no example is left out
-# An example's curvature may grow during an epoch: by this factor, or to this fraction of the worst.
+# An example's curvature may grow during an epoch: by this factor, or to this fraction of the worst,
+# unless even the mean is below that.
 HEADROOM, LEAST_CURVATURE = 1.5, 0.003
 PACE = 0.5  # the step, times L_max
 FAST = 0.2  # while each epoch gains less than this fraction of the one before, momentum only hurts
@@ -71,7 +72,8 @@ def variance_reduced(point: Point, random: Generator, renew: bool) -> Iterator[P
     cold = not point.weights[:-1].any()
     while True:
         local = np.einsum("ik->i", point.loss.curvatures) / problem.fractions
-        local = np.clip(HEADROOM * local, LEAST_CURVATURE * geometry.worst, geometry.worst)
+        least = min(LEAST_CURVATURE * geometry.worst, inner(problem.fractions, local))
+        local = np.clip(HEADROOM * local, least, geometry.worst)
         probabilities, boosts, smoothness = geometry.sampling(local)
         if not cold:
             method.snapshot(point)

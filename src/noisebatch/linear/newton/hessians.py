@@ -26,13 +26,14 @@ def partial_hessian(point: Point, features: Integers, classes: Integers, draws: 
         return hessian if problem.intercept else hessian[:-1, :-1].copy()
     hessian, by_class = np.zeros((len(features),) * 2), point.loss.coupling.T.copy()
     unit = point.loss.curvatures.sum() / 2 / draws
+    least = draws // (2 * problem.outputs**2)  # or a rare class's pairs would never get more
     for one, other in combinations(range(problem.outputs), 2):
         own = np.flatnonzero((classes == one) | (classes == other))
         factors = problem.fractions * by_class[one] * by_class[other]
         if not (len(own) and factors.any()):
             continue
         distinct, places = np.unique(features[own], return_inverse=True)
-        factors = thinned(factors, max(int(factors.sum() / unit), len(own)))
+        factors = thinned(factors, max(int(factors.sum() / unit), len(own), least))
         gram = problem.rows.gram(factors, distinct[distinct < intercept])
         signs = np.where(classes[own] == one, 1.0, -1.0)
         hessian[np.ix_(own, own)] += gram[np.ix_(places, places)] * np.outer(signs, signs)

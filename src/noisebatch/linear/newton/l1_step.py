@@ -22,8 +22,8 @@ from noisebatch.linear.objective.problem import Point, Problem
 NEWCOMERS, NEW_ENTRIES = 100, 0.15
 MAX_TURNS = 30
 MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
-# Costs are nanoseconds: of a step through the columns for each of their entries, of Python's part in
-# such a step, and of its part in a turn.
+# In nanoseconds: a step through the columns, for each of their entries; what Python adds to such a
+# step; and what it adds to a turn.
 ENTRY_COST, COLUMNS_COST, TURN_COST = 120, 1e6, 100_000
 DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
 DRIFT = 0.05  # of any margin, up to which a Hessian is used again

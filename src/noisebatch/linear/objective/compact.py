@@ -1,4 +1,4 @@
-"""Leave out the empty columns of a wide sparse matrix, so that work and memory follow its entries."""
+"""Drop the empty columns of a wide sparse matrix, so that work and memory follow its entries."""
 
 from typing import Any
 

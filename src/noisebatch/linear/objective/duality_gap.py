@@ -36,13 +36,33 @@ def duality_gap(point: Point) -> float:
     if penalty.l2:
         gap = min(gap, of_loss + slack + squares / (2 * penalty.l2))
     if penalty.l1:
-        # Shrunk until the L1 term holds the whole gradient, the slopes make ψ* zero. The loss's
-        # term is convex in them, and is the loss itself where they are zero.
+        # Shrunk until the L1 term holds the whole gradient, the slopes make ψ* zero.
         lowest, highest = gradient[:-1].min(), gradient[:-1].max()
-        kept = 1 / max(1, -lowest / penalty.l1, highest / penalty.l1_below)
-        of_loss += point.loss.value * (1 - kept) ** (2 if problem.loss.code == SQUARES else 1)
-        gap = min(gap, of_loss + point.penalty + kept * along)
+        cut = 1 - 1 / max(1, -lowest / penalty.l1, highest / penalty.l1_below)
+        gap = min(gap, _shrunk(point, of_loss, cut) + point.penalty + (1 - cut) * along)
     return max(float(gap), 0.0)
+
+
+def _shrunk(point: Point, of_loss: float, cut: float) -> float:
+    """A bound on the loss's term, once the slopes have lost this share of themselves.
+
+    The term is convex in them, and is the loss itself where they are zero. For a small cut, the χ²
+    distance is the closer bound.
+    """
+    loss = point.loss
+    bound = of_loss + cut * loss.value
+    if 0 < cut < 0.5:
+        to_zero = _chi_square(loss.pulls.ravel(), loss.curvatures.ravel())
+        bound = min(bound, (math.sqrt(of_loss) + cut * math.sqrt(to_zero)) ** 2)
+    return bound
+
+
+@summing_kernel
+def _chi_square(pulls: Floats, curvatures: Floats) -> float:
+    total = 0.0
+    for i in range(len(pulls)):
+        total += pulls[i] * (pulls[i] / max(curvatures[i], 1e-300))
+    return total
 
 
 @summing_kernel
@@ -83,7 +103,7 @@ def _balanced(point: Point) -> tuple[Floats, float] | None:
     gradient = point.gradient - problem.pull_back(change)
     # Saturated probabilities leave no curvature with which to take up the imbalance.
     left = _largest(gradient[-1]) > 1e-9 * size + BALANCED
-    return None if left else (gradient, inner(shift, imbalance))
+    return None if left else (gradient, abs(inner(shift, imbalance)))
 
 
 def _largest(few: Floats) -> float:

@@ -22,7 +22,7 @@ TINY = 1e-300
 
 
 class Goal:
-    """`unit` is the objective's natural size. With `gap_only`, a gap of `tol` · `unit` is enough."""
+    """`unit` is the objective's natural size. With `gap_only`, a gap of `tol` · `unit` will do."""
 
     def __init__(self, tol: float, unit: float = 1.0, gap_only: bool = False) -> None:
         self.tol, self.unit, self.gap_only = tol, unit, gap_only
