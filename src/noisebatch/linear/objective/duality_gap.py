@@ -25,7 +25,7 @@ BALANCED = 1e-15  # a mean slope that is this small, beside the loss's root, is 
 
 def duality_gap(point: Point) -> float:
     """For a problem with a penalty. No loss is negative, so the objective itself is a bound."""
-    problem, penalty = point.problem, point.problem.penalty
+    penalty = point.problem.penalty
     balanced = _balanced(point)
     if balanced is None:
         return point.objective
