@@ -191,3 +191,14 @@ def test_an_order_out_of_range_is_refused():
     start = textbook.origin(np.eye(2), Squares(np.ones(2)))
     with pytest.raises(InputError, match="from 0 to 1"):
         textbook.sgd(start, [0, 2], 0.1)
+
+
+@pytest.mark.parametrize("layout", [np.array, np.float32, sparse.csr_array])
+@pytest.mark.parametrize("features", [np.arange(120), np.array([0, 7, 8, 119])], ids=len)
+@pytest.mark.parametrize("factors", [np.full(700, 0.5), np.arange(700) % 3 / 2], ids=np.ptp)
+def test_gram_matrices_equal_numpys(layout, features, factors, monkeypatch):
+    monkeypatch.setattr(products, "SLAB", 1000)
+    rows = np.round(8 * dataset("squares", 700, 120)[0])
+    chosen = np.column_stack([rows[:, features], np.ones(len(rows))])
+    gram = products.rows_of(layout(rows)).gram(factors, features)
+    np.testing.assert_allclose(gram, chosen.T * factors @ chosen, atol=1e-9)

@@ -20,7 +20,7 @@ from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.penalty import Penalty, inner
 from noisebatch.linear.objective.problem import Point
 
-BALANCED = 1e-15  # a mean slope that is this small, beside the loss's root, is rounding
+BALANCED = 1e-13  # a mean slope that is this small, beside the loss's root, is rounding
 
 
 def duality_gap(point: Point) -> float:
@@ -102,7 +102,7 @@ def _balanced(point: Point) -> tuple[Floats, float] | None:
     change = point.hessian_times(np.full(point.margins.shape, shift))
     gradient = point.gradient - problem.pull_back(change)
     # Saturated probabilities leave no curvature with which to take up the imbalance.
-    left = _largest(gradient[-1]) > 1e-9 * size + BALANCED
+    left = _largest(gradient[-1]) > 1e-9 * size + 1e-15
     return None if left else (gradient, abs(inner(shift, imbalance)))
 
 

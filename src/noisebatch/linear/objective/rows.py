@@ -22,7 +22,7 @@ from noisebatch.linear.kernels.sparse_products import Csr
 from noisebatch.linear.objective.penalty import inner
 
 Result = TypeVar("Result")
-SLAB = 2**16  # entries of a dense matrix that are scaled at a time
+SLAB = 2**20  # entries of a dense matrix that are scaled at a time
 SAMPLE = 128
 LONG_ROW = 100  # entries; on shorter rows BLAS is slower than the kernels
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
@@ -144,8 +144,12 @@ class DenseRows(Rows):
 
     def gram(self, factors: Floats, features: Integers) -> Floats:
         width, used = len(features) + 1, factors.nonzero()[0]
-        size = max(SLAB // width, 2 * width)
-        gram, scaled = np.zeros((width, width)), np.empty((min(size, len(used)), width))
+        gram, size = np.zeros((width, width)), max(SLAB // width, 2 * width)
+        if self._by_blas and width > self.features and factors.min() == factors.max():
+            np.multiply(self.matrix.T @ self.matrix, factors[0], out=gram[:-1, :-1])
+            gram[-1] = gram[:, -1] = self.transposed(factors[:, None])[:, 0]
+            return gram
+        scaled = np.empty((min(size, len(used)), width))
         for first in range(0, len(used), size):
             part = scaled[: len(used) - first]
             dense_products.scale_rows(self.matrix, used[first:], features, factors, part)
