@@ -17,6 +17,7 @@ from noisebatch.linear.objective.problem import Point
 
 # scikit-learn stops at the first point within `tol`, which can be well within it.
 MARGIN = 0.03
+SWEEP_GAIN = 10  # its coordinate descent also takes the steps that it measures
 GRADIENT_SPREAD = 20  # the square of a typical gradient, over that of its largest entry
 TINY = 1e-300
 
@@ -66,7 +67,7 @@ def _steepness(point: Point) -> float:
     if point.problem.loss.code != SQUARES:
         return _scaled_gradient(point, 0)
     largest = float(np.abs(point.weights[:-1]).max())
-    return _scaled_gradient(point, 1) / largest if largest else 0.0
+    return SWEEP_GAIN * _scaled_gradient(point, 1) / largest if largest else 0.0
 
 
 def _scaled_gradient(point: Point, power: float) -> float:
