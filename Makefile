@@ -31,7 +31,7 @@ rates: $(INSTALLED)
 	$(BIN)/python benchmarks/convergence/draw.py
 
 # About three hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
-# abalone_scale.bz2. FASHION holds Fashion-MNIST's four IDX archives, as Debian's package does.
+# heart_scale. FASHION holds Fashion-MNIST's four IDX archives, as Debian's package does.
 FASHION ?= /usr/share/datasets/fashion-mnist
 BENCH = $(BIN)/python benchmarks
 CIFAR = $(if $(DATA),"$(DATA)")
@@ -59,7 +59,8 @@ bench: $(INSTALLED)
 	$(BENCH)/efficient.py $(OUT)/efficient $(CIFAR)
 	$(BENCH)/optimizers.py $(OUT)/optimizers "$(FASHION)"
 	$(BENCH)/convex.py "$(LIBSVM)/a9a.bz2"
-	$(BENCH)/linear_models/speed.py "$(LIBSVM)" --fashion "$(FASHION)"
+	$(BENCH)/linear_models/speed.py "$(LIBSVM)" $(if $(DATA),--cifar10 $(CIFAR)) --results $(OUT)/linear.json
+	$(BENCH)/linear_models/drop_in.py
 	$(BENCH)/linear_models/scaling.py
 
 $(INSTALLED): pyproject.toml

@@ -19,7 +19,7 @@ penalty:
   l1: null
 
 solver: auto
-# The duality gap at which to stop. For real targets, it is a share of their variance.
+# The most that the duality gap may be at the end. For real targets, it is a share of their variance.
 tol: 1e-8
 max_iter: 1000
 

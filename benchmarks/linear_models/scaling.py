@@ -1,5 +1,6 @@
 """What the linear solvers cost to start, and how their cost grows with the rows."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,9 +8,11 @@ import tempfile
 import time
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import numpy as np
 from scipy import sparse
+from sklearn.datasets import dump_svmlight_file
 
 from noisebatch.linear import LogisticRegression
 
@@ -23,7 +26,13 @@ labels = rows[:, :{classes}].argmax(axis=1)
 model = LogisticRegression(solver="{solver}", l1_ratio={l1_ratio})
 model.fit({layout}(rows), labels, callback=lambda record: print(time.time()))
 """
-STARTS = [("auto", 0, 2), ("auto", 0, 10), ("auto", 1, 10), ("saga", 0, 10), ("katyusha", 0, 10)]
+# A child's peak memory starts at its parent's, so a small parent stands in between.
+SOLVE = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "noisebatch.solve", *sys.argv[1:]], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+STARTS = [("auto", 0, 2), ("auto", 0, 10), ("auto", 1, 10), ("saga", 0, 10)]
 PASSES = 5
 
 
@@ -91,7 +100,30 @@ def growth():
             print(f"| {name} | {solver} | {times} | {sizes} |", flush=True)
 
 
+def wide_file():
+    print("\n| Rows | `solve`, s | Of which the fit, s | Peak memory, MB |\n|--:|--:|--:|--:|")
+    for examples in (3000, 30_000, 300_000):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "rows.svm")
+            dump_svmlight_file(*synthetic(examples, 10_000, 20), str(path))
+            with path.open("a") as file:
+                file.write("1 16000000:1\n")
+            command = [
+                sys.executable,
+                "-c",
+                SOLVE,
+                f"data.path={path}",
+                f"hydra.run.dir={folder}/run",
+            ]
+            began = time.perf_counter()
+            peak = int(subprocess.check_output([*command, "progress_bar=false"]).split()[-1])
+            seconds = time.perf_counter() - began
+            fit = json.loads(Path(folder, "run/summary.json").read_text())["train_seconds"]
+        print(f"| {examples:,} | {seconds:.1f} | {fit:.3f} | {peak / 1024:.0f} |", flush=True)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # the fits are cut short on purpose
     start_up()
     growth()
+    wide_file()

@@ -195,6 +195,8 @@ def main():
     problems = HALVES[options.half](Files(options.libsvm, options.fashion, options.cifar10))
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
+    if options.cifar10 is None and problems.pop("CIFAR-10", None):
+        print("CIFAR-10 is left out: --cifar10 names its folder.\n")
     for name in options.only or problems:
         known = results.setdefault(name, {})
         search_due = "finalists" not in known

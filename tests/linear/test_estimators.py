@@ -173,6 +173,13 @@ def test_a_warm_start_at_the_optimum_has_nothing_to_do(kind):
         model.fit(rows[:, 1:], y)
 
 
+def test_a_warm_start_from_an_l1_fit_reaches_the_l2_optimum():
+    data = dataset("softmax")
+    model = estimator("softmax", 1, warm_start=True).fit(*data).set_params(l1_ratio=0).fit(*data)
+    expected = estimator("softmax").fit(*data)
+    np.testing.assert_allclose(weights_of(model), weights_of(expected), atol=1e-8)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_stopping_short_warns_and_the_history_shows_every_iteration(kind):
     seen = []

@@ -83,6 +83,7 @@ def test_the_paths_for_wide_data_reach_the_optimum(kind, layout, l1_ratio, monke
     """Conjugate gradients and sweeps over columns, with no Hessian held."""
     for module in (smooth_step, l1_step):
         monkeypatch.setattr(module, "MAX_SIZE", 0)
+    monkeypatch.setattr(smooth_step, "CALL_COST", 0)
     rows, y = dataset(kind)
     model = estimator(kind, l1_ratio, solver="newton").fit(layout(rows), y)
     best = minimum(kind, l1_ratio, True)

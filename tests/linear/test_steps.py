@@ -14,7 +14,8 @@ from torch.nn import functional
 from noisebatch import optim
 from noisebatch.errors import InputError
 from noisebatch.linear import textbook
-from noisebatch.linear.newton.hessians import partial_hessian
+from noisebatch.linear.newton.hessians import partial_hessian, softmax_hessian
+from noisebatch.linear.numerics.factoring import Factor
 from noisebatch.linear.numerics.sampling import shuffled_epoch
 from noisebatch.linear.objective import rows as products
 from noisebatch.linear.objective.losses import Logistic, Softmax, Squares
@@ -185,6 +186,19 @@ def test_the_hessian_from_pairs_of_classes_is_the_softmax_hessian(layout):
     chosen = np.array([0, 2, 4, 6, 7, 12, 13, 14])
     found = partial_hessian(point, *np.divmod(chosen, 3), draws=10**9)
     np.testing.assert_allclose(found, expected[np.ix_(chosen, chosen)], atol=1e-9)
+    if layout is np.array:
+        np.testing.assert_allclose(softmax_hessian(point), expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("size", [1, 7, 130])
+def test_a_stack_of_factors_solves_each_outputs_system(size):
+    random = np.random.default_rng(0)
+    roots, vectors = random.normal(size=(3, size, 2 * size)), random.normal(size=(size + 1, 3))
+    hessians = roots @ roots.transpose(0, 2, 1)
+    expected = [[*np.linalg.solve(hessians[k], vectors[:-1, k]), 0] for k in range(3)]
+    np.testing.assert_allclose(Factor(hessians).solve(vectors).T, expected, atol=1e-10)
+    singular = np.ones((size, size))
+    assert Factor(singular).solve(singular[0]).sum() == pytest.approx(1)
 
 
 def test_an_order_out_of_range_is_refused():

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from noisebatch.linear.first_order.dual_ascent import dual_ascent, stiffness
-from noisebatch.linear.newton.line_search import newton
+from noisebatch.linear.newton.line_search import ROUNDING, newton
 from noisebatch.linear.numerics.factoring import factoring_cost
 from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import SQUARES
@@ -28,7 +28,7 @@ def automatic(point: Point, goal: Goal) -> Iterator[Point]:
     if not start.weights[:-1].any():
         opening = dual_ascent(start, goal) if _dual_pays(problem) else _from_sample(start)
         for following in opening:
-            if following.objective < point.objective:
+            if following.objective <= point.objective * (1 + ROUNDING):
                 yield (point := following)
     yield from newton(point)
 

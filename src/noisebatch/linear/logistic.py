@@ -91,6 +91,9 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
             start = np.zeros((matrix.shape[1] + 1, outputs))
             if self.fit_intercept and self.max_iter:
                 start[-1] = _log_odds(np.bincount(labels, fractions, len(classes)))
+        elif outputs > 1 and penalty.smooth:
+            # Newton's steps leave each feature's mean over the classes alone, and the best is 0.
+            start -= start.mean(axis=1, keepdims=True)
         loss = Logistic(labels) if outputs == 1 else Softmax(labels, outputs)
         callback = callback or (_print if self.verbose else None)
         solution = fitting.fit_weights(self, matrix, loss, fractions, penalty, start, callback)

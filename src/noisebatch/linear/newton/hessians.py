@@ -40,6 +40,23 @@ def partial_hessian(point: Point, features: Integers, classes: Integers, draws: 
     return hessian
 
 
+def softmax_hessian(point: Point) -> Floats:
+    """The whole of it, exactly, for a few dense rows."""
+    problem, p = point.problem, point.loss.coupling
+    assert p is not None
+    rows = np.ones((len(p), problem.rows.features + problem.intercept))
+    rows[:, : problem.rows.features] = problem.rows.matrix
+    shape = (rows.shape[1], problem.outputs)
+    both = np.einsum("ij,ik->ijk", rows, p * np.sqrt(problem.fractions)[:, None]).reshape(
+        len(p), -1
+    )
+    hessian: Floats = -(both.T @ both)
+    # Within a class, p − p² would lose the digits of a probability near 1.
+    within = rows.T @ np.einsum("ij,ik->ijk", rows, point.loss.curvatures).reshape(len(p), -1)
+    np.einsum("akbk->abk", hessian.reshape(2 * shape))[:] = within.reshape(shape[0], *shape)
+    return hessian
+
+
 def partial_hessian_cost(problem: Problem, size: int, draws: int) -> float:
     rows, outputs = problem.rows, problem.outputs
     if outputs == 1:

@@ -3,16 +3,19 @@
 Conjugate gradients find it, preconditioned by the Hessian's diagonal or by a Cholesky factor for
 each output. Factors are built, and later rebuilt, once the products since the last build have cost
 as much as a build. So an easy problem never pays for them, and a hard one wastes at most half.
+Where the whole Hessian is cheap, its factor gives the direction at once.
 """
 
 import numpy as np
 
 from noisebatch.linear.compiling import Floats, kernel
+from noisebatch.linear.newton.hessians import softmax_hessian
 from noisebatch.linear.numerics.conjugate_gradients import Operator, conjugate_gradients
 from noisebatch.linear.numerics.factoring import MAX_SIZE, Factor, factoring_cost
 from noisebatch.linear.numerics.sampling import thinned
 from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.problem import Point, Problem
+from noisebatch.linear.objective.rows import DenseRows
 
 MAX_FACTOR_ENTRIES = 2**26
 MAX_PRODUCTS = 500
@@ -40,6 +43,9 @@ class SmoothStep:
         build = self._sampled_fraction * gram + outputs * factoring_cost(rows.features)
         fits = rows.features <= MAX_SIZE and outputs * rows.features**2 <= MAX_FACTOR_ENTRIES
         self._build_cost = build / product if fits else np.inf
+        size = (rows.features + 1) * outputs
+        whole = 3 * rows.gram_cost(size) + factoring_cost(size)
+        self._whole = outputs > 1 and isinstance(rows, DenseRows) and whole < outputs * product
         self._products = 0
         self._ridge = np.full((rows.features + 1, outputs), problem.penalty.l2)
         self._ridge[-1] = 0
@@ -56,6 +62,12 @@ class SmoothStep:
         _add_product(gradient.ravel(), ridge.ravel(), point.weights.ravel())
         if overshot:  # damping costs two sweeps to set up, so it waits until it is needed
             ridge = ridge + (problem.damping_per_pull * np.abs(gradient).max(axis=1))[:, None]
+        if self._whole:
+            hessian = softmax_hessian(point)
+            hessian.flat[:: len(hessian) + 1] += ridge.ravel()[: len(hessian)]
+            direction = -Factor(hessian).solve(gradient.ravel()).reshape(gradient.shape)
+            _centre_rows(direction)
+            return direction
         due = self._build_cost <= max(self._cheap, self._products)
         if due and not (self._quadratic and self._factor):
             self._factor, self._products = self._factored(point.loss.curvatures, ridge), 0
