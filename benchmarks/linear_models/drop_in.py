@@ -21,7 +21,6 @@ DIFFERENCES = {
     "it expects the unconverged answer of one of scikit-learn's own solvers": [
         "test_logistic_cv",
         "test_logistic_cv_multinomial_score",
-        "test_classifier_matching",
         "test_sag_classifier_computed_correctly",
         "test_sag_multiclass_computed_correctly",
         "test_binary_classifier_class_weight",

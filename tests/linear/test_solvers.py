@@ -121,6 +121,13 @@ def test_features_whose_scales_differ_by_1e5_reach_the_optimum(solver, kind, lay
     assert plain_objective(kind, rows, y, model) == pytest.approx(best, abs=1e-8)
 
 
+@pytest.mark.parametrize("solver", ["saga", "svrg", "katyusha"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_strong_penalty_beside_an_intercept_takes_few_passes(solver, kind):
+    model = estimator(kind, strength=1, solver=solver).fit(*dataset(kind))
+    assert len(model.history_) < 60
+
+
 @pytest.mark.parametrize("solver", ["newton", "saga"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_features_far_from_zero_only_move_the_intercept(solver, kind):

@@ -44,8 +44,11 @@ class Geometry:
         # Where one example's curvature is not far above the penalty's, the penalty sets the scale.
         sizes[:-1] += PENALTY_REACH * problem.penalty.l2 * problem.rows.examples
         self.scales = 1 / np.where(sizes > 0, sizes, 1)
-        self.scales[-1] *= problem.intercept
+        self.scales[-1] = 0
         self.norms = problem.rows.times(self.scales[:, None], power=2)[:, 0]
+        # Under a strong penalty, a whole share for the intercept would leave the features no step.
+        self.scales[-1] = problem.intercept * min(inner(problem.fractions, self.norms) or 1, 1)
+        self.norms += self.scales[-1]
         self.convexity = problem.penalty.l2 * float(self.scales[:-1].min())
 
     def sampling(self, curvatures: Floats | float) -> tuple[Floats, Floats, float]:
