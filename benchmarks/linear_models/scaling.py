@@ -93,7 +93,7 @@ def growth():
     print("|---|---|" + "--:|" * 6)
     for name, shape in [("50 dense", (50, None)), ("20 of 10,000", (10_000, 20))]:
         small, large = (synthetic(examples, *shape) for examples in (100_000, 1_000_000))
-        for solver in ("auto", "saga", "katyusha"):
+        for solver in ("auto", "saga"):
             (quick, light), (slow, heavy) = cost(solver, *small), cost(solver, *large)
             times = f"{quick * 1e3:.1f} | {slow * 1e3:.0f} | {slow / quick:.1f}"
             sizes = f"{light / 1e6:.0f} | {heavy / 1e6:.0f} | {heavy / light:.1f}"
