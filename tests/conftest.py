@@ -22,6 +22,7 @@ from noisebatch import predict as predictor
 from noisebatch import train as entry_point
 from noisebatch.config.command_line import run_command
 
+torch.set_num_threads(1)  # the filter of warnings has imported torch before this file
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
