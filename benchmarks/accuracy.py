@@ -1,12 +1,14 @@
 """The noise scale that is read, over that from the spread of independent batches.
 
-    python benchmarks/accuracy.py
+    python benchmarks/accuracy.py [JOB ...]
 
-Each cell is a job of 600 steps at batch 64. Its weights are either held after 100 steps of Adam,
-or trained from the start.
+Each cell is the geometric mean over three jobs of 600 steps at batch 64. Their weights are either
+held after 100 steps of Adam, or trained from the start.
 """
 
 import logging
+import statistics
+import sys
 from functools import partial
 
 import torch
@@ -22,8 +24,8 @@ OPTIMIZERS = {
 COLUMNS = [(name, 1) for name in OPTIMIZERS] + [("momentum", 2)]
 
 
-def cell(job, optimizer, passes):
-    torch.manual_seed(1)
+def both_scales(job, optimizer, passes, seed):
+    torch.manual_seed(seed)
     model = job.make()
     warm_up = OPTIMIZERS["Adam"](model.parameters())
     for _ in range(100 * (optimizer == "held")):
@@ -31,7 +33,12 @@ def cell(job, optimizer, passes):
         warm_up.zero_grad()
         job.loss(model(inputs), targets).backward()
         warm_up.step()
-    read, true = noise_scales(job, model, OPTIMIZERS[optimizer](model.parameters()), passes, STEPS)
+    return noise_scales(job, model, OPTIMIZERS[optimizer](model.parameters()), passes, STEPS)
+
+
+def cell(*settings):
+    runs = [both_scales(*settings, seed) for seed in (1, 2, 3)]
+    read, true = map(statistics.geometric_mean, zip(*runs, strict=True))
     return f"{read / true:.2f} ({true:.0f})"
 
 
@@ -40,5 +47,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     titles = [name + f", {passes} passes" * (passes > 1) for name, passes in COLUMNS]
     print("| Job | " + " | ".join(titles) + " |\n" + "|---" * (1 + len(titles)) + "|")
-    for name, job in JOBS.items():
-        print(f"| {name} | " + " | ".join(cell(job, *each) for each in COLUMNS) + " |", flush=True)
+    for name in sys.argv[1:] or JOBS:
+        print(
+            f"| {name} | " + " | ".join(cell(JOBS[name], *each) for each in COLUMNS) + " |",
+            flush=True,
+        )

@@ -150,6 +150,10 @@ def main():
     with tempfile.TemporaryDirectory() as work:
         for name, words in commands(Path(work)):
             print(f"| {name} | {seconds_of(Path(work), words):.1f} |", flush=True)
+    python_interfaces()
+
+
+def python_interfaces():
     ways = ("backward", "measure_noise", "Trainer", "NoiseMonitor", "AdaptiveBatch")
     print("\n| Width, batch | " + " | ".join(ways) + " |\n" + "|---" * 6 + "|")
     for width, size, count in ((100, 48, 400), (10_000, 480, 30)):

@@ -22,6 +22,7 @@ FEWEST_CHECKS = 8
 # How far the shares may be off before they count as coupled. Moving weights blur the second test.
 PASS_MARGIN, STEP_MARGIN = 0.03, 0.15
 STANDARD_ERRORS = 3.0
+SUSPICION = 0.3  # of the threshold; above it, every reading is checked and a finding stands
 SMALLEST_RATIO = 0.05
 
 
@@ -104,6 +105,7 @@ class Calibration:
             return [true if coupled or slot in unread else share for slot, (true, share) in pairs]
 
         is_due = self._readings <= FIRST_CHECKS or self._readings % CHECK_EVERY == 0
+        is_due = is_due or self._read.exceeds(STEP_MARGIN) > SUSPICION
         if coupled or unread or self._found_coupled or (self._suspicious and is_due):
             self._steps_to_follow = SPAN
         self._latest = own, sorted(unread), sums.examples
@@ -142,7 +144,7 @@ class Calibration:
         self._unread.add(unread.ceiling, *unread)
         if self._suspicious:  # it takes more to be found coupled than to stay so
             margin = self._read.exceeds(STEP_MARGIN)
-            self._found_coupled = margin > (0.2 if self._found_coupled else 1)
+            self._found_coupled = margin > (SUSPICION if self._found_coupled else 1)
 
     def _stop_following(self) -> None:
         self._steps_to_follow = 0
