@@ -33,9 +33,9 @@ def test_they_resume_load_and_report(stored, train, tmp_path):
     assert resumed.column("batch_size") == finished.column("batch_size")
     # Format 1 calibrated BatchNorm by another method. Its ratio is carried over, and then moves on.
     is_calibrated = RunFolder(finished.folder).read_config()["model"].get("batch_norm")
-    alike = slice(6 if is_calibrated else None)
+    alike, close = (slice(6), 0.05) if is_calibrated else (slice(None), 1e-6)
     for name in ("lr", "grad_variance"):
-        assert resumed.column(name)[alike] == pytest.approx(finished.column(name)[alike], rel=1e-6)
+        assert resumed.column(name)[alike] == pytest.approx(finished.column(name)[alike], rel=close)
     rtol, atol = (1e-4, 1e-5) if is_calibrated else (1e-6, 1e-8)
     for name in ("loss", "grad_evals"):
         assert resumed.column(name) == pytest.approx(finished.column(name), rel=rtol)

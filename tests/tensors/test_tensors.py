@@ -54,7 +54,7 @@ def test_gradients_that_were_set_aside_come_back(add_new, expected):
     ("name", "changed"),
     [
         ("own_parameters", lambda _: {}),
-        ("explicit_padding", lambda _: _.no),
+        ("gradient_forms", lambda _: _.no),
     ],
 )
 def test_a_change_in_torchs_internals_fails_loudly(name, changed, monkeypatch):
