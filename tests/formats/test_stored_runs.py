@@ -42,7 +42,7 @@ def test_they_resume_load_and_report(stored, train, tmp_path):
     loaded = noisebatch.load_model(finished.folder).network.state_dict()
     torch.testing.assert_close(loaded, resumed.weights, rtol=rtol, atol=atol)
     again = train(f"resume={finished.folder}", folder=finished.folder)
-    assert again.summary["val_loss"] == pytest.approx(resumed.summary["val_loss"], rel=1e-6)
+    assert again.summary["val_loss"] == pytest.approx(resumed.summary["val_loss"], rel=rtol)
 
 
 @pytest.mark.parametrize("name", ["photos", "amounts"])
@@ -108,8 +108,8 @@ def test_an_options_file_is_named_as_the_option_is():
 @pytest.mark.parametrize(
     ("name", "make"),
     [
-        ("monitor", lambda: noisebatch.NoiseMonitor(4, smoothing=0.8, per_layer=True)),
-        ("monitor", lambda: noisebatch.NoiseMonitor(4)),
+        ("monitor", lambda: noisebatch.NoiseMonitor(4, every=1, smoothing=0.8, per_layer=True)),
+        ("monitor", lambda: noisebatch.NoiseMonitor(4, every=1)),
         ("adaptive", lambda: noisebatch.AdaptiveBatch(C=16, micro_batch=4)),
     ],
 )

@@ -34,7 +34,7 @@ class Module(L.LightningModule):
 
 
 for name, callback in {
-    "monitor": NoiseMonitor(8),
+    "monitor": NoiseMonitor(8, every=1),
     "adaptive": AdaptiveBatch(50, micro_batch=8, coupling="noise"),
 }.items():
     trainer = L.Trainer(
