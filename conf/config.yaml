@@ -15,7 +15,7 @@ defaults:
 noise:
   micro_batch: 16
   engine: auto
-  # Measure one step in this many. null: 4 for controller=auto, and otherwise 1.
+  # Measure one step in this many. null: 16 with device.compile, 4 for controller=auto, and otherwise 1.
   every: null
   per_layer: false
 

@@ -4,6 +4,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from noisebatch.config.build import CONF
@@ -11,9 +13,11 @@ from noisebatch.config.check import resumed_settings, training_settings
 from noisebatch.config.command_line import hydra_job, run_command
 from noisebatch.config.startup import preload
 from noisebatch.config.store import register
+from noisebatch.errors import InputError
 from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.working_dir import working_in
-from noisebatch.training.launch import node_rank, train_on_ranks
+from noisebatch.training.cluster.joining import is_launched, train_as_rank
+from noisebatch.training.cluster.launch import node_rank, train_on_ranks
 
 register()
 
@@ -32,6 +36,10 @@ def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
     else:
         folder = RunFolder(Path(config.resume).expanduser().absolute())
         settings = resumed_settings(folder.read_config_to_resume(), config, overrides)
+    if is_launched(settings["device"]):
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise InputError("ranks that torchrun or srun started cannot sweep; use -m device=ddp")
+        return train_as_rank(settings, folder, overrides if new else None)
     with (
         folder.claimed(new) if node_rank(settings["device"]) == 0 else nullcontext(),
         working_in(settings["working_dir"]),

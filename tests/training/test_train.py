@@ -111,7 +111,7 @@ def test_automatic_chunks_never_change_the_update(train, monkeypatch, settings):
 def test_a_batch_too_large_for_memory_is_computed_in_chunks(train, monkeypatch):
     sizes, forward = [], own.Net.forward
     whole = train(f"{PLANE} budget.steps=3 controller=fixed controller.batch_size=300")
-    monkeypatch.setattr("noisebatch.training.rehearsal.total_memory", lambda device: 20_000)
+    monkeypatch.setattr("noisebatch.training.rehearsal.free_memory", lambda device: 20_000)
     monkeypatch.setattr(own.Net, "forward", lambda net, x: sizes.append(len(x)) or forward(net, x))
     chunked = train(f"{PLANE} budget.steps=3 controller=fixed controller.batch_size=300")
     assert max(sizes) <= 64

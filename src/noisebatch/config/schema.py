@@ -50,6 +50,8 @@ DEVICE: Schema = {
     "precision": PRECISION,
     "threads": between(1, 1024).or_null,
     "chunk_size": COUNT.or_null,
+    "compile": FLAG,
+    "deterministic": FLAG,
 }
 DATA = dict(OPTION, val_fraction=FRACTION, test_fraction=FRACTION, split_seed=SEED)
 IMAGES = dict(DATA, crop=between(0, 256), flip=FLAG) | {

@@ -59,6 +59,11 @@ class Decider:
         return interval > 0 and self.steps % interval == 0
 
     @property
+    def timing(self) -> bool:
+        """Whether `update` will read the clock, so that a device must have finished its work."""
+        return self.controller.is_timing(self._state)
+
+    @property
     def noise_scale(self) -> float:
         return self._estimate.noise_scale
 
@@ -69,7 +74,7 @@ class Decider:
 
     def gain(self, batch_size: int) -> float:
         """The factor for the learning rate of a step on this batch."""
-        if self.controller.is_timing(self._state):
+        if self.timing:
             return 1.0
         coupling, normalized = self.controller.coupling, self.job.normalized
         return rate_gain(coupling, self._rate_batch, batch_size, self.noise_scale, normalized)
@@ -83,8 +88,7 @@ class Decider:
         """
         figures = {} if reading is None else self._absorb(reading)
         before, self._clock = self._clock, time.perf_counter()
-        timed = self.controller.is_timing(self._state)
-        seconds = slowest(self._clock - before) if timed else math.nan
+        seconds = slowest(self._clock - before) if self.timing else math.nan
         seen = Observation(reading, self.noise_scale, seconds, self.job.normalized)
         state = self.controller.update(self._state, seen)
         self._state = self._state if math.isnan(state["size"]) else state

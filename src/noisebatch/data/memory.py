@@ -12,8 +12,12 @@ from torch import Tensor
 from noisebatch.data.batch import Batch
 from noisebatch.data.order import Ids, Order
 from noisebatch.data.spec import DataSpec
+from noisebatch.tensors.device import free_memory
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.tensors.transfer import upload
+
+DEVICE_SHARE = 0.1  # of its free memory
 
 
 class MemorySplit:
@@ -28,8 +32,18 @@ class MemorySplit:
         return len(self.members)
 
     def fetch(self, ids: Ids) -> Batch:
-        rows = self.members[own := torch.from_numpy(ids)]
+        rows = upload(self.members[own := torch.from_numpy(ids)], self.targets.device)
         return Batch(self._inputs_at(rows), self.targets.index_select(0, rows), own)
+
+    def on(self, device: torch.device) -> "MemorySplit":
+        """A copy of its examples on the device, if they are plain tensors and leave it room."""
+        if not isinstance(self.inputs, Tensor) or self.inputs.device == device:
+            return self
+        example_bytes = self.inputs[0].nbytes + self.targets[0].nbytes
+        if example_bytes * self.size > DEVICE_SHARE * free_memory(device):
+            return self
+        inputs, targets = (each[self.members].to(device) for each in (self.inputs, self.targets))
+        return MemorySplit(inputs, targets)
 
     def part(self, ids: Ids) -> Self:
         return type(self)(self.inputs, self.targets, self.members.numpy()[ids])

@@ -7,17 +7,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from noisebatch.data.batch import Batch
 from noisebatch.data.images.pixels import Augmentation
+from noisebatch.data.memory import MemorySplit
 from noisebatch.data.order import Order
 from noisebatch.data.preparation import prepare
 from noisebatch.data.splits import Indexed, Reader, Split, Splits
 from noisebatch.data.survey import refuse_non_finite
 from noisebatch.errors import InputError
 from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.tensors.transfer import upload
 
 AUGMENTATION_STREAM, EPOCH_STREAM = 1, 2
 EPOCH_BATCH = 256
@@ -85,7 +88,14 @@ class ResizableData(LightningDataModule):
         self.smallest_batch = ranks.count * (2 if coupled else 1)
         self._wanted, self._position = 1, 0
         self._reader: Any = None
+        self._train, self._device = splits.train, torch.device("cpu")
         self.fingerprints = {name: part.fingerprint() for name, part in splits.by_name.items()}
+
+    def serve(self, device: torch.device) -> None:
+        """Augment batches on this device, and keep the training data there if it fits."""
+        train = self.splits.train
+        self._train = train.on(device) if isinstance(train, MemorySplit) else train
+        self._device = device
 
     def resize(self, size: int) -> None:
         """Set the size of the very next batch."""
@@ -94,7 +104,7 @@ class ResizableData(LightningDataModule):
 
     def draw(self) -> Draw:
         if self._reader is None:
-            self._reader = self.splits.train.reader(self.order, self._position, self.ranks)
+            self._reader = self._train.reader(self.order, self._position, self.ranks)
         size = self._wanted
         if self.limit is not None:
             size = min(size, self.limit - self._position)
@@ -113,7 +123,7 @@ class ResizableData(LightningDataModule):
         size = max(batch_size, 0 if self.coupled else EPOCH_BATCH * self.ranks.count)
         count = max(self.population // size, 1)
         order = Order(self.population, self.seed + self._position)
-        reader = self.splits.train.reader(order, 0, self.ranks)
+        reader = self._train.reader(order, 0, self.ranks)
         for index in range(count):
             size = (self.population + index) // count
             batch = self._take(reader, size, EPOCH_STREAM, self._position, index)
@@ -124,7 +134,8 @@ class ResizableData(LightningDataModule):
         self._check("train", self.splits.train, batch)
         if self.augmentation is None:
             return batch
-        return batch._replace(inputs=self.augmentation(batch.inputs, (self.seed, *key), size, rows))
+        pixels = upload(batch.inputs, self._device)
+        return batch._replace(inputs=self.augmentation(pixels, (self.seed, *key), size, rows))
 
     def _check(self, name: str, split: Split, batch: Batch) -> None:
         if name in self.splits.unchecked:
@@ -150,8 +161,8 @@ class ResizableData(LightningDataModule):
         return draw._replace(batch=prepare(draw.batch, self.splits.spec, like))
 
     def close(self) -> None:
-        """Stop any workers."""
-        self._reader = None
+        """Stop any workers, and give the device its memory back."""
+        self._reader, self._train = None, self.splits.train
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position, "fingerprints": self.fingerprints}

@@ -11,6 +11,7 @@ from noisebatch.data.spec import DataSpec
 from noisebatch.data.splits import Splits
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.norms import widen
+from noisebatch.tensors.transfer import constant, upload
 
 
 def prepare_inputs(inputs: Any, spec: DataSpec, dtype: torch.dtype) -> Any:
@@ -26,13 +27,13 @@ def in_own_units(outputs: Any, spec: DataSpec) -> Any:
     if spec.target_scale is None:
         return outputs
     rows = widen(outputs).reshape(len(outputs), -1)
-    mean, std = rows.new_tensor(spec.target_scale)
+    mean, std = constant(tuple(map(tuple, spec.target_scale)), rows)
     return (rows * std + mean).view(outputs.shape)
 
 
 def prepare(batch: Batch, spec: DataSpec, like: Tensor) -> Batch:
     """Move a batch to a parameter's device, and give it the types that the model needs."""
-    inputs, targets = map_tensors(lambda t: t.to(like.device, non_blocking=True), batch[:2])
+    inputs, targets = map_tensors(lambda t: upload(t, like.device), batch[:2])
     soft = targets.is_floating_point() and targets.shape[1:] == (spec.outputs,)
     targets = targets.to(like.dtype) if spec.classes is None or soft else targets.long()
     return Batch(prepare_inputs(inputs, spec, like.dtype), targets, batch.ids)

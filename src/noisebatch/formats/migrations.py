@@ -36,6 +36,8 @@ def format_of(stored: Stored, source: object) -> int:
 def current_settings(stored: Stored, source: object) -> Stored:
     """From `.hydra/config.yaml`."""
     settings = {group: node for group, node in stored.items() if group != "format"}
+    if "device" in settings:
+        settings["device"] = {"compile": False, "deterministic": False} | settings["device"]
     if format_of(stored, source) > 1:
         return settings
     for node in (node for node in settings.values() if isinstance(node, dict)):

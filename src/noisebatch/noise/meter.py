@@ -25,7 +25,7 @@ from noisebatch.tensors.device import Scale, unscaled
 from noisebatch.tensors.norms import norms_of, row_norms
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import check_private_names
-from noisebatch.tensors.ranks import ALONE, Ranks, sharded_norms
+from noisebatch.tensors.ranks import ALONE, Pool, sharded_norms
 from noisebatch.tensors.sandbox import Losses
 
 log = logging.getLogger("noisebatch")
@@ -131,7 +131,7 @@ class NoiseMeter:
         self,
         scale: Scale = 1,
         population: int | None = None,
-        ranks: Ranks = ALONE,
+        ranks: Pool = ALONE,
         summed: bool = False,
         examples: int | None = None,
     ) -> Reading | None:

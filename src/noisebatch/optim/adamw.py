@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from noisebatch.optim.base import GradientOptimizer
+from noisebatch.optim.base import GradientOptimizer, can_fuse
 from noisebatch.optim.penalty import subgradient
 from noisebatch.optim.source import Closure, Source
 
@@ -21,15 +20,9 @@ class AdamW(GradientOptimizer, torch.optim.AdamW):
         checkpoint may be resumed on another device.
         """
         for group in self.param_groups:
-            group["fused"] = all(map(_can_fuse, group["params"])) or None
+            group["fused"] = all(map(can_fuse, group["params"])) or None
         try:
             return super().step(closure)
         finally:
             for group in self.param_groups:
                 group["fused"] = None
-
-
-def _can_fuse(parameter: Tensor) -> bool:
-    """Whether the fused kernel applies. It pairs numbers by their place in memory."""
-    same_layout = parameter.grad is None or parameter.grad.stride() == parameter.stride()
-    return parameter.is_cpu and parameter.is_floating_point() and same_layout

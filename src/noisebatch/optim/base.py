@@ -30,6 +30,16 @@ class Batches:
     ranks: int = 1
 
 
+def can_fuse(parameter: Tensor, *others: Tensor | None) -> bool:
+    """Whether torch's fused kernels apply. They pair numbers by their place in memory."""
+    alike = all(
+        each is None or (not each.is_sparse and each.stride() == parameter.stride())
+        for each in (parameter.grad, *others)
+    )
+    has_kernel = parameter.is_cuda or (parameter.is_cpu and parameter.element_size() >= 4)
+    return alike and has_kernel and parameter.is_floating_point()
+
+
 class GradientOptimizer(Optimizer):
     """What the application asks of an optimizer. By default, it follows the batch's gradient.
 
@@ -95,7 +105,7 @@ class GradientOptimizer(Optimizer):
 
 
 class ProximalMethod(GradientOptimizer):
-    """Applies the penalty by proximal steps. Subclasses give `estimate` and `update`."""
+    """Applies the penalty by proximal steps. Subclasses give `estimate` and an update."""
 
     _filled = False
 
@@ -121,6 +131,10 @@ class ProximalMethod(GradientOptimizer):
     def update(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         raise NotImplementedError
 
+    def update_all(self, parameters: list[Tensor], group: Group) -> None:
+        for parameter in parameters:
+            self.update(parameter, gradient_of(parameter), group)
+
     def fill_gradient(self, source: Source) -> Any:
         loss, self._filled = self.estimate(source), True
         return loss
@@ -134,9 +148,9 @@ class ProximalMethod(GradientOptimizer):
             loss = self.estimate(self._source(closure, **more))
         self._filled = False
         with torch.no_grad():
-            for parameter, group in self._trained():
-                if parameter.grad is not None:
-                    self.update(parameter, parameter.grad, group)
+            for group in self.param_groups:
+                if moving := [p for p in group["params"] if p.requires_grad and p.grad is not None]:
+                    self.update_all(moving, group)
         return loss
 
     def _source(self, closure: Closure | None) -> Source:

@@ -5,9 +5,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
 
-from noisebatch.optim.base import ProximalMethod
+from noisebatch.optim.base import ProximalMethod, can_fuse
 from noisebatch.optim.penalty import Group, prox_
+from noisebatch.tensors.sandbox import gradient_of
 from noisebatch.theory.step_sizes import Smoothness, strongly_convex_sgd_rate
 
 
@@ -32,16 +34,23 @@ class SGD(ProximalMethod):
     ) -> None:
         super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay, l2=l2, l1=l1)
 
-    def update(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
-        if group["weight_decay"]:
-            gradient = gradient.to_dense().add(parameter, alpha=group["weight_decay"])
-        if momentum := group["momentum"]:
-            state = self.state[parameter]
-            if "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(parameter)
-            velocity = state["momentum_buffer"]
-            gradient = torch.add(gradient.to_dense(), velocity, alpha=momentum, out=velocity)
-        prox_(parameter.add_(gradient, alpha=-group["lr"]), group["lr"] / (1 - momentum), group)
+    def update_all(self, parameters: list[Tensor], group: Group) -> None:
+        momentum, rate = group["momentum"], group["lr"]
+        velocities = [self._velocity(p) if momentum else None for p in parameters]
+        fused = all(map(can_fuse, parameters, velocities))
+        sgd(
+            parameters, list(map(gradient_of, parameters)), velocities, fused=fused, lr=rate,
+            momentum=momentum, weight_decay=group["weight_decay"], dampening=0, nesterov=False,
+            maximize=False, foreach=not fused,
+        )  # fmt: skip
+        for parameter in parameters if group["l1"] or group["l2"] else ():
+            prox_(parameter, rate / (1 - momentum), group)
+
+    def _velocity(self, parameter: Tensor) -> Tensor:
+        state: dict[str, Tensor] = self.state[parameter]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        return state["momentum_buffer"]
 
     def safe_rate(self, smoothness: Smoothness, batch: int, smallest_batch: int) -> float:
         momentum: float = self.defaults["momentum"]

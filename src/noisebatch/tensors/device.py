@@ -1,6 +1,7 @@
-"""What a device has and does: its memory, and the loss scale of its 16-bit training."""
+"""What a device has and does: its memory, its queue, its precision and its loss scale."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import psutil
@@ -8,17 +9,28 @@ import torch
 from torch import Tensor
 
 Scale = Tensor | float
+HOSTS = {"cpu"}
 
 
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
+def on_host(tensor: Tensor) -> bool:
+    """False on an accelerator, where launches and waits cost more than arithmetic."""
+    return tensor.device.type in HOSTS
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the device, so that a clock counts its work."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
+def host_memory() -> int:
     return int(psutil.virtual_memory().total)
 
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     return int(psutil.virtual_memory().available)
 
 
@@ -31,6 +43,19 @@ def full_precision(beside: Tensor) -> AbstractContextManager[Any]:
     """Autocast off, which would otherwise round statistics to 16 bits."""
     kind = "cpu" if beside.is_cpu else beside.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Products of float32 numbers keep all their bits. By default, cuDNN's keep ten."""
+    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(products)
+        torch.backends.cudnn.allow_tf32 = convolutions
 
 
 def unscaled(values: Tensor, scale: Scale) -> Tensor:

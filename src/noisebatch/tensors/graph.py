@@ -37,6 +37,11 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def is_reentrant(node: Node) -> bool:
+    """Whether it is a checkpoint of the kind that builds its graph only in the backward pass."""
+    return is_custom(node) and hasattr(node, "run_function") and hasattr(node, "tensor_indices")
+
+
 def nodes_behind(root: Node, closed: Container[Edge] = ()) -> list[Node]:
     """The root and all that feed it, each after every node that it feeds."""
 

@@ -15,6 +15,7 @@ from noisebatch.errors import NoisebatchError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
+copy_each_ = torch._foreach_copy_
 unintercepted = torch._C.DisableTorchFunction
 # A module's own, as the live tables that its `forward` reads.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")

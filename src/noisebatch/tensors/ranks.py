@@ -3,14 +3,39 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed
 
-from noisebatch.tensors.norms import squared_norm, widen
-from noisebatch.tensors.sandbox import gradient_of
+from noisebatch.tensors.norms import squared_norm
+from noisebatch.tensors.private import copy_each_
+from noisebatch.tensors.transfer import Download
+
+
+class Pool(Protocol):
+    """A way for sums to cross `count` ranks."""
+
+    @property
+    def count(self) -> int: ...
+
+    def pool(self, summed: Sequence[Tensor], common: Sequence[Tensor]) -> list[list[float]]:
+        """Send the vectors as `Ranks.send` does, and wait for their numbers."""
+
+
+@dataclass
+class Pooled:
+    """Vectors on their way to the host."""
+
+    download: Download
+    lengths: list[int]
+
+    @cached_property
+    def numbers(self) -> list[list[float]]:
+        numbers = iter(self.download.numbers())
+        return [list(islice(numbers, length)) for length in self.lengths]
 
 
 @dataclass(frozen=True)
@@ -43,8 +68,8 @@ class Ranks:
     def largest(self, value: float) -> float:
         return max(self.gather(value)[0])
 
-    def pool(self, summed: Sequence[Tensor], common: Sequence[Tensor]) -> list[list[float]]:
-        """Vectors as numbers: the sums of some over all ranks, then rank 0's values of others.
+    def send(self, summed: Sequence[Tensor], common: Sequence[Tensor]) -> Pooled:
+        """Vectors in one message: the sums of some over all ranks, then rank 0's values of others.
 
         A last digit that differed among the `common` could make ranks choose different batches.
         """
@@ -52,8 +77,10 @@ class Ranks:
         message = torch.cat(parts)
         if self.count > 1:
             distributed.all_reduce(message, group=self.group)
-        numbers = iter(message.tolist())
-        return [list(islice(numbers, len(part))) for part in parts]
+        return Pooled(Download(message), list(map(len, parts)))
+
+    def pool(self, summed: Sequence[Tensor], common: Sequence[Tensor]) -> list[list[float]]:
+        return self.send(summed, common).numbers
 
     def gather_objects(self, value: Any) -> list[Any]:
         values = [value] * self.count
@@ -67,20 +94,9 @@ class Ranks:
             alike = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
             message = torch.cat([tensor.flatten() for tensor in alike])
             distributed.broadcast(message, group=self.group, group_src=0)
-            for tensor, part in zip(alike, message.split([t.numel() for t in alike]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
-
-    def sum_gradients(self, parameters: Sequence[Tensor], scalars: Tensor) -> Tensor:
-        """Add up `.grad`, and the scalars, over all ranks in one message."""
-        used = scalars.new_tensor([parameter.grad is not None for parameter in parameters])
-        parts = [widen(gradient_of(parameter)).flatten() for parameter in parameters]
-        message = torch.cat([*parts, used, scalars])
-        distributed.all_reduce(message, group=self.group)
-        *sums, used, scalars = message.split([*map(len, parts), len(used), len(scalars)])
-        for slot, (parameter, total) in enumerate(zip(parameters, sums, strict=True)):
-            if parameter.grad is not None or used[slot] > 0:
-                parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))
-        return scalars
+            if not self.leads:
+                parts = zip(message.split([t.numel() for t in alike]), alike, strict=True)
+                copy_each_(alike, [part.view(tensor.shape) for part, tensor in parts])
 
     def rows(self, examples: int, unit: int) -> slice:
         """This rank's part of a batch: whole units if there are enough, or else an even part."""

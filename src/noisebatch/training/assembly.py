@@ -30,6 +30,8 @@ from noisebatch.training.reading import fields_in
 from noisebatch.training.resizer import BatchResizer
 from noisebatch.training.task import build_task
 
+COMPILED_EVERY = 16  # a measured step runs uncompiled
+
 
 def build_controller(settings: Settings, population: int | None) -> Controller:
     """The controller, with no size above the data's, or with all of it for whole-batch steps."""
@@ -127,7 +129,10 @@ def build_learner(
         limit=rate.budget.samples,
         coupled=couples_examples(model),
     )
-    decider = Decider(controller, noise["every"])
+    is_compiled = settings["device"]["compile"]
+    if is_compiled:
+        model.compile()
+    decider = Decider(controller, noise["every"] or (COMPILED_EVERY if is_compiled else None))
     decider.serve(Job(rate.lr, None, population, takes_normalized_steps(optimizer.defaults)))
     halve = controller.halves_small_batches
     meter = NoiseMeter(
@@ -135,7 +140,7 @@ def build_learner(
     )
     return Learner(
         model,
-        build_task(settings, splits.spec, model.loss if isinstance(model, Linear) else None, ranks),
+        build_task(settings, splits.spec, model.loss if isinstance(model, Linear) else None),
         BatchResizer(meter, decider, data),
         optimizer,
         rate,

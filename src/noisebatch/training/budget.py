@@ -1,6 +1,7 @@
 """How much a run may spend, and how much it has spent."""
 
 import math
+import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -29,6 +30,16 @@ class Spent:
 
     def plus(self, **amounts: Any) -> "Spent":
         return replace(self, **{unit: getattr(self, unit) + more for unit, more in amounts.items()})
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._since = time.perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the last lap."""
+        before, self._since = self._since, time.perf_counter()
+        return self._since - before
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from noisebatch.data.batch import Batch
 from noisebatch.noise.reading import Curvature
+from noisebatch.tensors.device import without_tf32
 from noisebatch.tensors.norms import total_norm, widen
 from noisebatch.tensors.sandbox import gradient_of, sandbox
 from noisebatch.tensors.terms import PLAIN, Term
@@ -29,7 +30,7 @@ def probe_curvature(objective: Objective, batch: Batch, population: int | None) 
         return [widen(gradient_of(parameter)) / objective.scale for parameter in parameters]
 
     no_autocast = torch.autocast(parameters[0].device.type, enabled=False)
-    with sandbox(objective.model), no_autocast:
+    with sandbox(objective.model), no_autocast, without_tf32():
         a, b = gradient(0), gradient(1)
         # The cube root balances rounding against the difference's own error.
         reach = torch.finfo(parameters[0].dtype).eps ** (1 / 3) * (1 + total_norm(parameters))

@@ -26,6 +26,8 @@ def prepare_host(device: Settings) -> None:
             f"device.devices: PyTorch finds only {torch.cuda.device_count()} GPUs here"
         )
     torch.set_num_threads(device["threads"] or max(_THREADS // device.get("devices", 1), 1))
+    if torch.cuda.is_initialized():  # by a sweep's earlier job
+        torch.cuda.reset_peak_memory_stats()
     if multiprocessing.get_start_method(allow_none=True) == "loky":
         multiprocessing.set_start_method(None, force=True)  # joblib's cannot start loader workers
     _quieten_libraries()
@@ -53,6 +55,7 @@ def _quieten_libraries() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module=r"lightning\..*", category=FutureWarning)
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # on axes of size one
     warnings.filterwarnings("ignore", "This DataLoader will create")
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     warnings.filterwarnings("ignore", "No (posi|nega)tive samples")  # a metric, on one small batch

@@ -1,31 +1,39 @@
 """The LightningModule. `training_step` is the method: split, measure, step, resize."""
 
-import math
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from noisebatch.data.module import Draw
-from noisebatch.errors import Diverged
 from noisebatch.models.linear import Linear
+from noisebatch.noise.engines.one_pass import uncompiled
 from noisebatch.optim.base import GradientOptimizer
 from noisebatch.tensors.random_streams import random_streams_restored
 from noisebatch.tensors.sandbox import weights_swapped
-from noisebatch.training.budget import Spent
+from noisebatch.training.budget import Spent, Stopwatch
 from noisebatch.training.objective import Objective, Watchers
 from noisebatch.training.rates.rate import Rate
 from noisebatch.training.rehearsal import rehearse
 from noisebatch.training.resizer import BatchResizer
+from noisebatch.training.step_message import StepMessage
 from noisebatch.training.step_source import StepSource
 from noisebatch.training.task import Task
 
 EVALUATION_BATCH = 256
+
+
+class Step(NamedTuple):
+    """What the host knows of a step at its end, and the message that brings the rest."""
+
+    spent: Spent
+    figures: dict[str, float]
+    message: StepMessage
 
 
 class Learner(LightningModule):
@@ -34,6 +42,7 @@ class Learner(LightningModule):
     Attributes:
         average: the mean of the iterates (Polyak), if that is what the run delivers.
         chunk_size: the user's limit on the examples in one pass, if any.
+        stop_signal: the one that this rank has received, or 0.
     """
 
     def __init__(
@@ -55,10 +64,11 @@ class Learner(LightningModule):
         self.task_modules = nn.ModuleList(task.modules)  # so that they follow the device and type
         self.average = AveragedModel(model, use_buffers=True) if average else None
         self.chunk_size, self.spent = chunk_size, Spent()
+        self.stopwatch, self.stop_signal = Stopwatch(), 0
         self._saved_chunk: int | None = None
 
     def training_step(self, draw: Draw) -> dict[str, Any]:
-        """One batch. Returns its figures, which Lightning hands to the callbacks that log them."""
+        """One batch. Lightning hands what it returns to the callbacks that log it."""
         resizer, objective, optimizer = self.resizer, self.objective, self.optimizer
         evaluations, progress = objective.grad_evals, self.budget.progress(self.spent)
         rate = self.rate(self.spent, draw.wanted, resizer.decider.gain(draw.wanted), draw.cut)
@@ -67,23 +77,26 @@ class Learner(LightningModule):
         # Split: the optimizer takes its gradient, while the meter watches each micro-batch.
         watchers = Watchers(meter=resizer.split(objective, draw.batch), task=self.task)
         source = StepSource(objective, self.data, draw, watchers, optimizer, progress)
-        loss = optimizer.fill_gradient(source).item()
-        if not math.isfinite(loss):
-            raise Diverged(f"the loss is {loss} at step {self.spent.steps + 1}")
+        message = self._message(loss=optimizer.fill_gradient(source))
 
-        # Measure: σ² and SNR, before clipping changes the gradient.
-        reading = resizer.measure(objective.scale)
+        # Measure: σ² and SNR, before clipping changes the gradient. Only this waits for a GPU.
+        reading = resizer.measure(objective.scale, message)
 
         # Step.
         self._update_weights()
 
         # Resize: the reading sets the very next batch.
-        figures = resizer.resize(reading)
+        figures = resizer.resize(reading, self.device) | {"batch_size": draw.size, "lr": rate}
 
-        evaluations = int(sum(self.data.ranks.gather(objective.grad_evals - evaluations)[0]))
-        self.spend(steps=1, samples=draw.size, grad_evals=evaluations)
-        figures |= {"batch_size": draw.size, "lr": rate, "loss": loss} | self.task.figure()
-        return {"figures": figures}
+        self.spend(steps=1, samples=draw.size, grad_evals=objective.grad_evals - evaluations)
+        return {"step": Step(self.spent, figures, message.send())}
+
+    def _message(self, loss: Tensor) -> StepMessage:
+        sums, seconds = self.task.score.sums(), self.stopwatch.lap()
+        return StepMessage(self.data.ranks, loss, sums, seconds, self.stop_signal)
+
+    def request_stop(self, number: int) -> None:
+        self.stop_signal = number
 
     def _update_weights(self) -> None:
         cast(LightningOptimizer, self.optimizers()).step()
@@ -105,6 +118,7 @@ class Learner(LightningModule):
 
     def on_fit_start(self) -> None:
         """Rehearse a step, now that the model has its device and its precision."""
+        self.data.serve(self.device)
         precision = self.trainer.precision_plugin
         with precision.forward_context():
             plan = rehearse(self.model, self.task, self.resizer, self.chunk_size, self._saved_chunk)
@@ -128,9 +142,13 @@ class Learner(LightningModule):
             return {}
         size = min(self.objective.chunks.size or EVALUATION_BATCH, EVALUATION_BATCH)
         batches = self.data.in_order(split, size, next(self.parameters()), most)
-        with random_streams_restored(), self.trainer.precision_plugin.forward_context():
+        precision = self.trainer.precision_plugin.forward_context()
+        with random_streams_restored(), precision, uncompiled():
             loss = self.objective.evaluate(batches, Watchers(task=self.task))
-        return {f"{split}_{name}": v for name, v in ({"loss": loss} | self.task.figure()).items()}
+        figure = self.task.figure(
+            map(sum, self.data.ranks.gather(*self.task.score.sums().tolist()))
+        )
+        return {f"{split}_{name}": value for name, value in ({"loss": loss} | figure).items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["spent"] = asdict(self.spent)

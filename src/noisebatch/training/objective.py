@@ -24,7 +24,9 @@ from noisebatch.tensors.private import divide_each_
 from noisebatch.tensors.ranks import ALONE, Ranks
 from noisebatch.tensors.sandbox import backward, gradient_of, state_restored
 from noisebatch.tensors.terms import PLAIN, Term, each_term
+from noisebatch.tensors.transfer import constant
 from noisebatch.training.chunks import ChunkPlan
+from noisebatch.training.cluster.reducer import Reducer
 from noisebatch.training.task import Task
 
 T = TypeVar("T")
@@ -57,7 +59,7 @@ class Objective:
 
     Attributes:
         chunks: how batches are cut. They are cut smaller when memory runs out.
-        grad_evals: single-example gradients that this rank has computed.
+        grad_evals: single-example gradients that all ranks have computed.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Objective:
         self.chunks, self.grad_evals = chunks or ChunkPlan(), 0
         self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self._scaler, self._planner = scaler, Planner()
+        self._reducer = Reducer(self.parameters) if ranks.count > 1 else None
         self._attempted = 0  # the size of the latest chunk
 
     @cached_property
@@ -84,35 +87,60 @@ class Objective:
         return loss_scale(self._scaler, self.parameters[0].device)
 
     def backward(
-        self, batch: Batch, terms: Sequence[Term] = PLAIN, watchers: Watchers = NOBODY
+        self,
+        batch: Batch,
+        terms: Sequence[Term] = PLAIN,
+        watchers: Watchers = NOBODY,
+        examples: int | None = None,
     ) -> Tensor:
-        """Set `.grad` to the terms' sum, and return the first's loss. Ranks' sizes must agree."""
-        return self.backward_over(lambda: [batch], batch.size * self.ranks.count, terms, watchers)
+        """Set `.grad` to the terms' sum, and return the first's loss.
+
+        `examples` counts those of all ranks. It is needed where their parts differ in size.
+        """
+        examples = examples or batch.size * self.ranks.count
+        overlaps = self.chunks.overlaps and len(terms) == 1
+        return self.backward_over(lambda: [batch], examples, terms, watchers, overlaps)
 
     def backward_over(
-        self, batches: Batches, examples: int, terms: Sequence[Term], watchers: Watchers
+        self,
+        batches: Batches,
+        examples: int,
+        terms: Sequence[Term],
+        watchers: Watchers,
+        overlaps: bool = False,
     ) -> Tensor:
-        """The same for the mean loss over several batches, which hold `examples` on all ranks."""
-        run_chunk, meter = partial(self._backward_chunk, terms, watchers), watchers.meter
+        """The same for the mean loss over several batches, which hold `examples` on all ranks.
 
-        def backward_locally() -> WeightedLoss:
+        `overlaps`: there is but one, and its last backward pass sends the gradient as it goes.
+        """
+        run_chunk, meter = partial(self._backward_chunk, terms, watchers), watchers.meter
+        reducer = self._reducer
+
+        def backward_locally() -> list[WeightedLoss]:
             self.model.zero_grad()
-            results = []
+            results: list[WeightedLoss] = []
             for batch in batches():
                 size = min(self.chunks.size or batch.size, batch.size)
                 if meter is not None and self.chunks.by_micro_batch:
                     size = min(size, meter.micro_batch_for(batch.size))
                 self._attempted = size
-                if size == examples and self.ranks.count == 1:
-                    return run_chunk(batch, None)
-                results += [run_chunk(batch.rows(r), examples) for r in Partition(batch.size, size)]
-            return _weighted_mean(results)
+                if size == examples and reducer is None:
+                    return [run_chunk(batch, None, None)]
+                for rows in Partition(batch.size, size):
+                    sends = overlaps and rows.stop == batch.size
+                    results.append(
+                        run_chunk(batch.rows(rows), examples, results if sends else None)
+                    )
+            return results
 
-        loss, weight = self._within_memory(backward_locally, watchers)
-        if self.ranks.count > 1:
-            weight = torch.as_tensor(weight).to(loss)
-            own = torch.stack([torch.where(weight > 0, loss * weight, 0), weight])
-            total, weight = self.ranks.sum_gradients(self.parameters, own)
+        results = self._within_memory(backward_locally, watchers)
+        self.grad_evals += examples * len(terms)
+        if reducer is None:
+            loss, weight = _weighted_mean(results)
+        else:
+            if not overlaps:
+                reducer.after_backward(_weighted_sums(results))
+            total, weight = reducer.take_means()
             loss = total / weight
         if isinstance(weight, Tensor):  # the loss has weights of its own, or the ranks do
             gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -121,7 +149,6 @@ class Objective:
 
     def _within_memory(self, attempt: Callable[[], T], watchers: Watchers) -> T:
         """Halve the chunk until the attempt fits."""
-        counted = self.grad_evals
         while True:
             try:
                 return attempt()
@@ -129,7 +156,8 @@ class Objective:
                 if not is_out_of_memory(error):
                     raise
             # Outside the handler, whose traceback holds the failed pass's tensors.
-            self.chunks, self.grad_evals = self.chunks.after_failing_on(self._attempted), counted
+            has_sent = self._reducer is not None and self._reducer.is_armed
+            self.chunks = self.chunks.after_failing_on(self._attempted, has_sent)
             watchers.start_afresh()
 
     def block_gradients(
@@ -169,10 +197,12 @@ class Objective:
         stacked = {parameter: rows for parameter, rows in found.items() if rows is not None}
         if len(stacked) < len(parameters):
             return None
-        factors = batch.size / torch.tensor(blocks.sizes, dtype=torch.float64)
+        factors = tuple(batch.size / size for size in blocks.sizes)
         watchers.show(outputs, batch.targets)
         self.grad_evals += batch.size
-        means = {p: rows * factors.to(rows).view(-1, *[1] * p.ndim) for p, rows in stacked.items()}
+        means = {
+            p: rows * constant(factors, rows).view(-1, *[1] * p.ndim) for p, rows in stacked.items()
+        }
         return loss.detach(), means
 
     def evaluate(self, batches: Iterable[Batch], watchers: Watchers = NOBODY) -> float:
@@ -188,14 +218,23 @@ class Objective:
                     outputs, loss, weight = self._forward(batch.inputs, batch.targets)
                 watchers.show(outputs, batch.targets)
                 results.append((loss, weight))
-        mean, weight = map(float, _weighted_mean(results)) if results else (0.0, 0.0)
-        totals, weights = self.ranks.gather(mean * weight if weight else 0, weight)
+        totals, weights = self.ranks.gather(
+            *_weighted_sums(results).tolist() if results else (0, 0)
+        )
         return sum(totals) / sum(weights) if sum(weights) else math.nan
 
     def _backward_chunk(
-        self, terms: Sequence[Term], watchers: Watchers, chunk: Batch, whole_size: int | None
+        self,
+        terms: Sequence[Term],
+        watchers: Watchers,
+        chunk: Batch,
+        whole_size: int | None,
+        sent_with: list[WeightedLoss] | None,
     ) -> WeightedLoss:
-        """Add the chunk's part to `.grad`. Returns its loss and its weight in the batch."""
+        """Add the chunk's part to `.grad`. Returns its loss and its weight in the batch.
+
+        A chunk that ends the rank's work is `sent_with` the results of those before it.
+        """
         pair, scale, meter = (chunk.inputs, chunk.targets), self.scale, watchers.meter
         first: WeightedLoss | None = None
         with ExitStack() as stack:
@@ -214,12 +253,14 @@ class Objective:
                 if first is None:
                     first = loss.detach(), (weight / whole_size if whole_size else 1.0)
                     watchers.show(outputs, chunk.targets)
-                loss = loss * (term.coefficient * first[1] * scale)
+                loss = _times(loss, first[1], scale, term.coefficient)
                 if begin_backward:
                     begin_backward(loss, chunk.size / (whole_size or chunk.size), first[1])
                     begin_backward = None
-                backward(loss)
-        self.grad_evals += chunk.size * len(terms)
+                if self._reducer is not None and sent_with is not None:
+                    self._reducer.during_backward(loss, _weighted_sums([*sent_with, first]))
+                else:
+                    backward(loss)
         assert first is not None
         return first
 
@@ -240,10 +281,26 @@ class Objective:
         return outputs, loss, seen.of(loss, len(targets))
 
 
-def _weighted_mean(results: Sequence[WeightedLoss]) -> WeightedLoss:
-    """The mean of (loss, weight) pairs, and the total weight."""
+def _times(loss: Tensor, *factors: Tensor | float) -> Tensor:
+    for factor in factors:
+        if isinstance(factor, Tensor) or factor != 1:
+            loss = loss * factor
+    return loss
+
+
+def _weighted_sums(results: Sequence[WeightedLoss]) -> Tensor:
+    """Of (loss, weight) pairs: Σ loss · weight and Σ weight."""
     losses = widen(torch.stack([loss for loss, _ in results]))
-    weights = torch.stack([torch.as_tensor(weight).to(losses) for _, weight in results])
+    weights = torch.stack([w if isinstance(w, Tensor) else constant(w, losses) for _, w in results])
     # The loss of a chunk that is all padding is NaN.
-    mean = torch.where(weights > 0, losses * weights, 0).sum() / weights.sum()
-    return mean, sum(weight for _, weight in results)
+    return torch.stack([torch.where(weights > 0, losses * weights, 0), weights]).sum(1)
+
+
+def _weighted_mean(results: Sequence[WeightedLoss]) -> WeightedLoss:
+    """The mean of (loss, weight) pairs, and the total weight: a plain number if they all are."""
+    if len(results) == 1:
+        return results[0]
+    total, weight = _weighted_sums(results)
+    return total / weight, weight if isinstance(results[0][1], Tensor) else sum(
+        w for _, w in results
+    )

@@ -11,7 +11,9 @@ from noisebatch.config.build import as_input_error
 from noisebatch.data.batch import Batch
 from noisebatch.data.preparation import first_examples
 from noisebatch.errors import InputError
-from noisebatch.tensors.device import total_memory
+from noisebatch.noise.engines.one_pass import uncompiled
+from noisebatch.tensors.device import free_memory
+from noisebatch.tensors.graph import is_reentrant, nodes_behind
 from noisebatch.tensors.nested import map_tensors
 from noisebatch.tensors.sandbox import sandbox
 from noisebatch.training.chunks import ChunkPlan
@@ -33,13 +35,15 @@ def rehearse(
     with (
         as_input_error("the model, the loss and the metric do not fit the data"),
         warnings.catch_warnings(),
+        uncompiled(),
         sandbox(nn.ModuleList([model, *task.modules])),
     ):
         warnings.filterwarnings("error", "Using a target size")
         batch = first_examples(data.splits, TRIAL_EXAMPLES, weights[0])
-        example_bytes = _activation_bytes(model, task, batch) / batch.size
+        example_bytes, nests_backward = _try_forward(model, task, batch)
         objective.backward(batch, watchers=Watchers(trial := meter.for_rehearsal()))
         trial.read()
+        has_sparse = any(each.grad is not None and each.grad.is_sparse for each in weights)
 
     if min(largest_batch, data.population or math.inf) < data.smallest_batch:
         each = "two examples, for BatchNorm" if data.coupled else "an example"
@@ -56,21 +60,23 @@ def rehearse(
     size = min(filter(None, (asked, saved)), default=None)
     if not may_shrink:
         needed = example_bytes * largest_batch / data.ranks.count
-        if needed > total_memory(weights[0].device):
+        if needed > free_memory(weights[0].device):
             raise InputError(
                 f"a batch of {largest_batch:,} needs {needed / 1e9:.0f} GB at once, more than "
-                "there is. Lower it, or accept that chunks change this model, and set "
+                "is free. Lower it, or accept that chunks change this model, and set "
                 "device.chunk_size"
             )
     elif size is None:
         size = _fitting_size(weights, example_bytes, meter.micro_batch, free)
     # Where chunks are free, a pass for each micro-batch beats both a replay and an estimate.
     apart = meter.engine == "loop" or bool(meter.unread)
-    return ChunkPlan(size, may_shrink, meter.micro_batch, free and apart, free and not apart)
+    overlaps = not (has_sparse or nests_backward)  # DDP's buckets cannot follow either
+    unit = meter.micro_batch
+    return ChunkPlan(size, may_shrink, unit, free and apart, free and not apart, overlaps)
 
 
 def _fitting_size(weights: list[Tensor], example_bytes: float, micro_batch: int, free: bool) -> int:
-    fitting = MEMORY_FRACTION * total_memory(weights[0].device) / example_bytes
+    fitting = MEMORY_FRACTION * free_memory(weights[0].device) / example_bytes
     if free and weights[0].is_cpu:
         # Every chunk reads the weights again, so it must be large enough to be worth that.
         enough = max(CPU_CHUNK_BYTES, 8 * sum(each.nbytes for each in weights)) / example_bytes
@@ -78,8 +84,11 @@ def _fitting_size(weights: list[Tensor], example_bytes: float, micro_batch: int,
     return int(fitting // micro_batch * micro_batch or max(fitting, 1))
 
 
-def _activation_bytes(model: nn.Module, task: Task, batch: Batch) -> int:
-    """Run the model, the loss and the metric, and count what the backward pass has to keep."""
+def _try_forward(model: nn.Module, task: Task, batch: Batch) -> tuple[float, bool]:
+    """Run the model, the loss and the metric.
+
+    Returns the bytes that the backward pass keeps for an example, and whether it nests others.
+    """
     storages: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -96,8 +105,8 @@ def _activation_bytes(model: nn.Module, task: Task, batch: Batch) -> int:
     if not isinstance(loss, Tensor) or loss.ndim:
         raise InputError("loss: it must return one number, the mean over the batch")
     task.observe(map_tensors(Tensor.detach, outputs), batch.targets)
-    if task.score.compute().numel() != 1:
-        raise InputError("metric: it must give one number")
+    task.score.sums()
     for parameter in model.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
-    return max(sum(storages.values()), 1)
+    nodes = nodes_behind(loss.grad_fn) if loss.grad_fn else []
+    return max(sum(storages.values()), 1) / batch.size, any(map(is_reentrant, nodes))

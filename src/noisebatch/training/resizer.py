@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback
 
 from noisebatch.control import Decider
@@ -10,7 +11,8 @@ from noisebatch.data.batch import Batch
 from noisebatch.data.module import ResizableData
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
-from noisebatch.tensors.device import Scale
+from noisebatch.tensors.device import Scale, synchronize
+from noisebatch.tensors.ranks import Pool
 from noisebatch.training.curvature_probe import probe_curvature
 from noisebatch.training.objective import Objective
 
@@ -34,16 +36,16 @@ class BatchResizer(Callback):
         self._probe = probe_curvature(objective, batch, self.data.population) if due else None
         return self.meter if self.decider.measuring else None
 
-    def measure(self, scale: Scale) -> Reading | None:
+    def measure(self, scale: Scale, ranks: Pool) -> Reading | None:
         """How far the micro-batches' gradients lay apart. None if the step was not split."""
-        data = self.data
-        reading = self.meter.read(
-            scale, data.population, data.ranks, examples=self.decider.batch_size
-        )
+        size = self.decider.batch_size
+        reading = self.meter.read(scale, self.data.population, ranks, examples=size)
         return reading and replace(reading, curvature=self._probe)
 
-    def resize(self, reading: Reading | None) -> dict[str, float]:
+    def resize(self, reading: Reading | None, device: torch.device) -> dict[str, float]:
         """Let the decider choose the next batch. Returns the noise figures to log."""
+        if self.decider.timing:
+            synchronize(device)
         figures = self.decider.update(reading, slowest=self.data.ranks.largest)
         self.data.resize(self.decider.batch_size)
         return figures

@@ -49,7 +49,7 @@ def train(
 
 
 class ManualReduceDDP(DDPStrategy):
-    """Leaves the all-reduce to the objective. torch's would run for each chunk and term."""
+    """Leaves the reducer to the objective, which knows which chunk and term is the last."""
 
     def configure_ddp(self) -> None:
         assert self.model is not None
@@ -95,6 +95,7 @@ class Run(Callback):
             devices=device.get("devices", 1),
             num_nodes=device.get("num_nodes", 1),
             precision=_FULL_PRECISION_NAMES.get(device["precision"], device["precision"]),
+            deterministic=device["deterministic"],
             callbacks=callbacks,
             plugins=[AtomicCheckpointIO(), LightningEnvironment()],
             max_epochs=-1,

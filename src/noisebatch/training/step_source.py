@@ -41,7 +41,7 @@ class StepSource(Source):
     ) -> Any:
         task, self._task = self._task, None  # the metric counts each example once
         meter, (batch, size, *_) = self._meter if measured else None, self._draw
-        loss = self._objective.backward_over(lambda: [batch], size, terms, Watchers(meter, task))
+        loss = self._objective.backward(batch, terms, Watchers(meter, task), size)
         self._complete(common, meter)
         return loss
 

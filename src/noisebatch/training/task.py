@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,40 +16,9 @@ from noisebatch.data.preparation import in_own_units
 from noisebatch.data.spec import IGNORED, DataSpec
 from noisebatch.errors import InputError
 from noisebatch.tensors.norms import widen
-from noisebatch.tensors.ranks import ALONE, Ranks
+from noisebatch.tensors.transfer import constant
 from noisebatch.training.model.outputs import gives_probabilities, logits_of
-
-
-class Accuracy:
-    """The part of targets predicted rightly. torchmetrics' own would wait for the GPU."""
-
-    higher_is_better = True
-
-    def __init__(self, criterion: Any, threshold: float, ranks: Ranks) -> None:
-        self._ignored, self._threshold = getattr(criterion, "ignore_index", IGNORED), threshold
-        self._one_of_many = is_softmax_loss(criterion)
-        self._ranks = ranks
-        self._right: Tensor | int = 0
-        self._counted: Tensor | int = 0
-
-    def update(self, outputs: Tensor, targets: Tensor) -> None:
-        if outputs.shape != targets.shape:
-            predicted = outputs.argmax(1)
-        elif self._one_of_many:  # one-hot or soft targets
-            predicted, targets = outputs.argmax(1), targets.argmax(1)
-        else:
-            predicted = outputs > self._threshold
-            targets = targets.round() if targets.is_floating_point() else targets
-        counted = targets != self._ignored
-        self._right = self._right + ((predicted == targets) & counted).sum()
-        self._counted = self._counted + counted.sum()
-
-    def compute(self) -> Tensor:
-        right, counted = map(sum, self._ranks.gather(int(self._right), int(self._counted)))
-        return torch.tensor(right, dtype=torch.float64) / counted
-
-    def reset(self) -> None:
-        self._right = self._counted = 0
+from noisebatch.training.scores import Accuracy, OwnMetric, RootMeanSquare, Score
 
 
 def is_softmax_loss(criterion: Any) -> bool:
@@ -96,10 +65,10 @@ class ScaledSquares(nn.MSELoss):
 
     def __init__(self, std: list[float], part: float) -> None:
         super().__init__()
-        self.std, self.part = std, part
+        self.std, self.part = tuple(std), part
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        std = input.new_tensor(self.std).reshape(input.shape[1:] if len(self.std) > 1 else ())
+        std = constant(self.std, input).reshape(input.shape[1:] if len(self.std) > 1 else ())
         return super().forward(input / std, target / std) * self.part
 
 
@@ -122,7 +91,7 @@ def align(outputs: Any, targets: Tensor, tokens: bool) -> tuple[Any, Tensor]:
 class Task:
     spec: DataSpec
     criterion: Callable[[Any, Tensor], Tensor]
-    score: Metric | Accuracy
+    score: Score
     metric_name: str
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
@@ -138,7 +107,7 @@ class Task:
 
     def observe(self, outputs: Any, targets: Tensor) -> None:
         targets = _as_indices(targets) if self.spec.signed else targets
-        outputs, targets = self._aligned(outputs, targets, self.score)
+        outputs, targets = self._aligned(outputs, targets, self._metric)
         self.score.update(widen(outputs) if isinstance(outputs, Tensor) else outputs, targets)
 
     def _aligned(self, outputs: Any, targets: Tensor, reader: Any) -> tuple[Any, Tensor]:
@@ -148,13 +117,17 @@ class Task:
             outputs = logits_of(outputs)
         return align(in_own_units(outputs, self.spec), targets, self.spec.kind == "text")
 
-    def figure(self) -> dict[str, float]:
-        """The metric of what was observed since the score's last reset, under its name."""
-        return {self.metric_name: float(self.score.compute())}
+    def figure(self, score_sums: Iterable[float]) -> dict[str, float]:
+        """The metric under its name, from the score's sums over all ranks."""
+        return {self.metric_name: self.score.value(*score_sums)}
 
     @property
     def modules(self) -> list[nn.Module]:
-        return [part for part in (self.criterion, self.score) if isinstance(part, nn.Module)]
+        return [part for part in (self.criterion, self._metric) if isinstance(part, nn.Module)]
+
+    @property
+    def _metric(self) -> Metric | Score:
+        return self.score.metric if isinstance(self.score, OwnMetric) else self.score
 
     @property
     def is_plain_mean(self) -> bool:
@@ -163,21 +136,21 @@ class Task:
         return known and getattr(self.criterion, "reduction", None) in ("mean", "batchmean")
 
 
-def build_task(
-    settings: Settings, spec: DataSpec, linear_loss: str | None = None, ranks: Ranks = ALONE
-) -> Task:
+def build_task(settings: Settings, spec: DataSpec, linear_loss: str | None = None) -> Task:
     criterion = _criterion(settings["loss"], spec, linear_loss)
     node = settings["metric"]
     if node["_target_"] is None:
         if spec.classes is None:
-            return Task(spec, criterion, MeanSquaredError(squared=False), "rmse")
-        accuracy = Accuracy(criterion, 0.5 if gives_probabilities(settings) else 0.0, ranks)
+            return Task(spec, criterion, RootMeanSquare(), "rmse")
+        ignored = getattr(criterion, "ignore_index", IGNORED)
+        threshold = 0.5 if gives_probabilities(settings) else 0.0
+        accuracy = Accuracy(ignored, threshold, is_softmax_loss(criterion))
         return Task(spec, criterion, accuracy, "accuracy")
     metric = build_custom(node, "metric")
     if not isinstance(metric, Metric):
         raise InputError(f"metric._target_: {node['_target_']} is not a torchmetrics Metric")
     name = _name_of(metric, node["_target_"]) if node["name"] == "auto" else node["name"]
-    return Task(spec, criterion, metric, name)
+    return Task(spec, criterion, OwnMetric(metric), name)
 
 
 def _criterion(node: Settings, spec: DataSpec, linear_loss: str | None) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from noisebatch.data.memory import MemorySplit
 from noisebatch.data.order import Ids
 from noisebatch.data.spec import DataSpec
 from noisebatch.data.splits import Holdout, Splits
+from noisebatch.tensors.transfer import upload
 
 Pixels = NDArray[np.uint8]  # (examples, height, width, channels)
 Labelled = tuple[Pixels, Ids]
@@ -65,22 +66,35 @@ class Augmentation:
         count, height, width, channels = pixels.shape
         generator = np.random.default_rng(key)
         shifts = generator.integers(2 * self.crop + 1, size=(2, whole, 1))
-        top, left = torch.from_numpy(shifts[:, own])
-        rows, columns = top + torch.arange(height), left + torch.arange(width)
-        if self.flip:
-            mirrored = torch.from_numpy(generator.random((whole, 1))[own] < 0.5)
-            columns = torch.where(mirrored, columns.flip(1), columns)
+        mirrored = generator.random((whole, 1)) < 0.5 * self.flip
+        rows, columns = shifts[0, own] + np.arange(height), shifts[1, own] + np.arange(width)
+        columns = np.where(mirrored[own], columns[:, ::-1], columns)
         padded = functional.pad(pixels, (0, 0, *[self.crop] * 4))
-        rows = rows + torch.arange(count)[:, None] * padded.shape[1]
-        sources = rows[:, :, None] * padded.shape[2] + columns[:, None, :]
+        rows = (rows + np.arange(count)[:, None] * padded.shape[1]) * padded.shape[2]
+        places = upload(torch.from_numpy(np.hstack([rows, columns])), pixels.device)
+        sources = places[:, :height, None] + places[:, None, height:]
         return padded.view(-1, channels).index_select(0, sources.flatten()).view(pixels.shape)
 
 
 def normalize(pixels: Tensor, spec: DataSpec, dtype: torch.dtype) -> Tensor:
     """Values of 0 to 255, shaped (N, H, W, C) → standardised (N, C, H, W), channels last."""
     assert spec.mean is not None and spec.std is not None
-    # Repeated along a row of pixels, since a loop over three channels would not be vectorised.
-    mean, std = torch.tensor([spec.mean, spec.std], device="cpu").repeat(1, pixels.shape[2]) * 255
     rows = pixels.flatten(2).to(torch.promote_types(dtype, torch.float32), copy=True)
-    rows.sub_(mean.to(rows, non_blocking=True)).div_(std.to(rows, non_blocking=True))
+    mean, std = _in_levels(
+        tuple(spec.mean), tuple(spec.std), pixels.shape[2], rows.dtype, rows.device
+    )
+    rows.sub_(mean).div_(std)
     return rows.view(pixels.shape).permute(0, 3, 1, 2).to(dtype)
+
+
+@lru_cache(maxsize=8)
+def _in_levels(
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    width: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, ...]:
+    """Repeated along a row of pixels, since a loop over three channels would not be vectorised."""
+    both = torch.tensor([mean, std], device="cpu").repeat(1, width) * 255
+    return both.to(device, dtype).unbind()

@@ -25,6 +25,7 @@ from noisebatch.tensors.graph import (
     edge_of,
     filled,
     is_custom,
+    is_reentrant,
     nodes_behind,
     propagate,
     shape_of,
@@ -108,12 +109,7 @@ def _search(reduced: list[Edge], examples: int, caches: Caches, depth: int) -> F
 
 def _key_at(node: Node) -> Hashable:
     tap = tap_at(node)
-    return tap.key if tap else node if _is_reentrant(node) else None
-
-
-def _is_reentrant(node: Node) -> bool:
-    """Whether it is a checkpoint of the kind that builds its graph only in the backward pass."""
-    return is_custom(node) and hasattr(node, "run_function") and hasattr(node, "tensor_indices")
+    return tap.key if tap else node if is_reentrant(node) else None
 
 
 def _larger_behind(reduced: Edge) -> Iterator[Edge]:
@@ -180,7 +176,7 @@ def _mark(
         return marks
     if not node.next_functions:
         return ()
-    if _is_reentrant(node):
+    if is_reentrant(node):
         return _through_checkpoint(reached, scope, node, marks)
     # Batch statistics would spread every mark. They are allowed for in another way.
     if is_custom(node) or "BatchNorm" in node.name():

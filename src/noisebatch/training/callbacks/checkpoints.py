@@ -64,11 +64,14 @@ class Checkpointer(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         recorder = self.recorder
-        if number := int(self.ranks.largest(self.signal or 0)):
+        # Ranks must stop after the same step, so they go by what they have told each other.
+        if number := recorder.stop_signal if self.ranks.count > 1 else self.signal:
             self.signal, trainer.should_stop = signal.Signals(number), True
-        healthy = recorder.row["loss"] <= BLOW_UP * max(abs(recorder.first_loss or 0), 1)
-        if trainer.should_stop or (healthy and recorder.row["step"] % self.every_steps == 0):
-            self._save(trainer)
+        if trainer.should_stop or recorder.learner.spent.steps % self.every_steps == 0:
+            recorder.catch_up()
+            healthy = recorder.row["loss"] <= BLOW_UP * max(abs(recorder.first_loss or 0), 1)
+            if trainer.should_stop or healthy:
+                self._save(trainer)
 
     def _on_signal(self, number: int, _: object) -> None:
         if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait for the step
@@ -77,6 +80,7 @@ class Checkpointer(Callback):
 
     def request_stop(self, number: int) -> None:
         self.signal = signal.Signals(number)
+        self.recorder.learner.request_stop(number)
 
     def _save(self, trainer: Trainer) -> None:
         learner = self.recorder.learner

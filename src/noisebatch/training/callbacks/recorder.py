@@ -1,7 +1,6 @@
 """The callback that keeps the clock, validates, and writes each step's row."""
 
 import math
-import time
 from collections import Counter
 from typing import Any
 
@@ -11,8 +10,9 @@ from noisebatch.config.build import Settings
 from noisebatch.errors import Diverged, InputError
 from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.journal import COUNTERS, Journal
+from noisebatch.tensors.device import synchronize
 from noisebatch.training.evaluation import Evaluator
-from noisebatch.training.learner import Learner
+from noisebatch.training.learner import Learner, Step
 
 
 def columns(metric: str, linear: bool) -> list[str]:
@@ -29,7 +29,8 @@ class Recorder(Callback):
     """Writes each step's row, validates when that is due, and ends the run with its budget.
 
     Attributes:
-        row: the latest step's figures.
+        row: the figures of the latest step that has been written.
+        stop_signal: one that some rank had received by then, or 0.
         held_out: the latest validation figures and, once the run has finished, the final ones.
         sizes: how many steps used each batch size.
     """
@@ -47,7 +48,8 @@ class Recorder(Callback):
         self.journal: Journal | None = None
         self._lengths = [0, 0]
         self._validations = 0
-        self._clock = 0.0
+        self.stop_signal = 0
+        self._unwritten: Step | None = None
 
     @property
     def finished(self) -> bool:
@@ -57,28 +59,56 @@ class Recorder(Callback):
         if self.learner.data.ranks.leads:
             self.journal = Journal(self.folder, self.columns, self.settings, self._lengths)
         trainer.should_stop = self.finished
-        self._clock = time.perf_counter()
+        self.learner.stopwatch.lap()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
-        learner, now = self.learner, time.perf_counter()
-        learner.spend(seconds=learner.data.ranks.gather(now - self._clock)[0][0])
-        spent, self._clock = learner.spent, now
-        counters = (spent.steps, spent.samples, spent.grad_evals, round(spent.seconds, 4))
-        self.row = dict(zip(COUNTERS, counters, strict=True)) | outputs["figures"]
+        self.catch_up()
+        self._unwritten = step = outputs["step"]
+        if step.message.has_arrived or self._is_validation_due:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Write the row of a step whose numbers were left to arrive while the next one began."""
+        if (step := self._unwritten) is None:
+            return
+        learner, numbers, self._unwritten = self.learner, step.message.receive(), None
+        if not math.isfinite(numbers.loss):
+            raise Diverged(f"the loss is {numbers.loss} at step {step.spent.steps}")
+        learner.spend(seconds=numbers.seconds)
+        self.stop_signal = numbers.stop_signal
+        is_validated = step.spent.steps == learner.spent.steps and self._is_validation_due
+        figures = self._validate() if is_validated else {}
+        spent, seconds = step.spent, round(learner.spent.seconds, 4)
+        counters = (spent.steps, spent.samples, spent.grad_evals, seconds)
+        figures |= {"loss": numbers.loss} | learner.task.figure(numbers.score_sums)
+        self.row = dict(zip(COUNTERS, counters, strict=True)) | step.figures | figures
         self.sizes[int(self.row["batch_size"])] += 1
         if self.first_loss is None:
-            self.first_loss = self.row["loss"]
-        due = int(learner.budget.progress(spent) * self.settings["evaluation"]["times"] + 1e-9)
-        if due > self._validations or self.finished:
-            self._validations = due
-            self.held_out = self.evaluator.validate(last=self.finished)
-            self.row |= self.held_out
-            self._clock = time.perf_counter()
+            self.first_loss = numbers.loss
         if self.journal is not None:
             self.journal.write(self.row)
         if not math.isfinite(self.row.get("val_loss", 0)):
             raise Diverged(f"the validation loss is {self.row['val_loss']} at step {spent.steps}")
-        trainer.should_stop |= self.finished
+        learner.trainer.should_stop |= self.finished
+
+    @property
+    def _validations_due(self) -> int:
+        progress = self.learner.budget.progress(self.learner.spent)
+        return int(progress * self.settings["evaluation"]["times"] + 1e-9)
+
+    @property
+    def _is_validation_due(self) -> bool:
+        return self._validations_due > self._validations or self.finished
+
+    def _validate(self) -> dict[str, float]:
+        """With the clock stopped."""
+        learner = self.learner
+        synchronize(learner.device)
+        learner.spend(seconds=learner.data.ranks.gather(learner.stopwatch.lap())[0][0])
+        self._validations = self._validations_due
+        self.held_out = self.evaluator.validate(last=self.finished)
+        learner.stopwatch.lap()
+        return dict(self.held_out)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.finished:

@@ -10,7 +10,7 @@ from torch import nn
 from noisebatch.config.build import Settings, build, build_custom
 from noisebatch.data.spec import DataSpec
 from noisebatch.errors import InputError
-from noisebatch.tensors.device import total_memory
+from noisebatch.tensors.device import host_memory
 
 COPIES_OF_THE_WEIGHTS = 3  # with their gradient and their momentum
 
@@ -47,7 +47,7 @@ def check_model_size(settings: Settings, spec: DataSpec) -> None:
     with torch.device("meta"):
         weights = sum(parameter.numel() for parameter in build_model(settings, spec).parameters())
     needed = COPIES_OF_THE_WEIGHTS * weights * torch.float32.itemsize
-    if needed > total_memory(torch.device("cpu")):
+    if needed > host_memory():
         raise InputError(
             f"model={settings['model']['name']}: training {weights:,} weights needs "
             f"{needed / 1e9:,.0f} GB, more than there is; make the model or its inputs smaller"

@@ -31,11 +31,7 @@ POLL = 0.05
 
 def node_rank(device: Settings) -> int:
     """Where this machine stands among several, by Lightning's variables."""
-    if device["name"] != "ddp":
-        return 0
-    if "LOCAL_RANK" in os.environ:
-        raise InputError("device=ddp starts its own ranks: run it once a machine, without torchrun")
-    if device["num_nodes"] == 1:
+    if device.get("num_nodes", 1) == 1:
         return 0
     if missing := {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} - os.environ.keys():
         raise InputError(f"device.num_nodes: set {', '.join(sorted(missing))} on every machine")

@@ -1,0 +1,1 @@
+"""Several ranks: starting them, joining those of another launcher, and adding their gradients."""
