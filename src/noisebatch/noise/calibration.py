@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from noisebatch.noise.succession import SPAN, Distances, Succession
+from noisebatch.noise.succession import SPAN, Distances, Lengths, Succession, distances_from
 from noisebatch.noise.tally import Sums
 from noisebatch.tensors.device import Scale
 
@@ -76,14 +76,21 @@ class Calibration:
     """
 
     def __init__(self, suspicious: bool = True) -> None:
-        self._suspicious, self._found_coupled = suspicious, False
+        self._suspicious, self.found_coupled = suspicious, False
         self._succession, self._readings, self._steps_to_follow = Succession(), 0, 0
         self._read, self._unread, self._passes = Comparison(), Comparison(), Comparison()
+        self._awaited: list[tuple[float, Lengths]] = []  # each with the S that was read
         self._latest: tuple[float, list[int], int] = 0.0, [], 0  # S read, the unread, the examples
 
     @property
-    def found_coupled(self) -> bool:
-        return self._found_coupled
+    def awaited(self) -> list[Tensor]:
+        """What the next reading is to bring from the device, for `receive`."""
+        return [lengths.norms for _, lengths in self._awaited]
+
+    def receive(self, numbers: Sequence[Sequence[float]]) -> None:
+        for (own, lengths), norms in zip(self._awaited, numbers, strict=False):
+            self._compare(own, *distances_from(norms, lengths.examples))
+        self._awaited = []
 
     def variances(
         self, sums: Sums, coupled: bool, parameters: Sequence[Tensor], scale: Scale
@@ -99,27 +106,21 @@ class Calibration:
             if self._suspicious and sums.micro_batches > sums.passes:
                 true = sum(by_passes[slot] for slot in read)
                 self._passes.add(own, true, true, math.inf)
-                self._found_coupled |= self._passes.exceeds(PASS_MARGIN) > 1
-            coupled = coupled or self._found_coupled
+                self.found_coupled |= self._passes.exceeds(PASS_MARGIN) > 1
+            coupled = coupled or self.found_coupled
             pairs = enumerate(zip(by_passes, by_shares, strict=True))
             return [true if coupled or slot in unread else share for slot, (true, share) in pairs]
 
         is_due = self._readings <= FIRST_CHECKS or self._readings % CHECK_EVERY == 0
         is_due = is_due or self._read.exceeds(STEP_MARGIN) > SUSPICION
-        if coupled or unread or self._found_coupled or (self._suspicious and is_due):
+        if coupled or unread or self.found_coupled or (self._suspicious and is_due):
             self._steps_to_follow = SPAN
         self._latest = own, sorted(unread), sums.examples
         self.follow(parameters, scale, sums.examples)
-        ratio = self._read.ratio if (coupled or self._found_coupled) and self._read.count else 1.0
-        # Until there are distances, the unread are taken to be as noisy as the others.
-        ceiling = sums.examples * sum(sums.means[slot] for slot in read)
-        part = (
-            self._unread.ratio
-            if self._unread.count
-            else ratio * own / ceiling
-            if ceiling
-            else math.nan
-        )
+        ratio = self._read.ratio if (coupled or self.found_coupled) and self._read.count else 1.0
+        part = self._unread.ratio
+        if not self._unread.count:  # until there are distances, they are as noisy as the others
+            part = ratio * own / (sums.examples * sum(sums.means[s] for s in read) or math.nan)
         return [
             part * sums.examples * mean if slot in unread else ratio * share
             for slot, (share, mean) in enumerate(zip(by_shares, sums.means, strict=True))
@@ -132,19 +133,20 @@ class Calibration:
             return
         self._steps_to_follow -= 1
         own, slots, last_size = self._latest
-        unread = [parameters[slot] for slot in slots if slot < len(parameters)]
-        read = (
-            [p for slot, p in enumerate(parameters) if slot not in slots] if slots else parameters
+        unread_slots = set(slots)
+        read, unread = (
+            [p for slot, p in enumerate(parameters) if (slot in unread_slots) == is_unread]
+            for is_unread in (False, True)
         )
-        if distances := self._succession.add(read, unread, scale, examples or last_size):
-            self._compare(own, *distances)
+        if lengths := self._succession.add(read, unread, scale, examples or last_size):
+            self._awaited.append((own, lengths))
 
     def _compare(self, own: float, read: Distances, unread: Distances) -> None:
         self._read.add(own, *read)
         self._unread.add(unread.ceiling, *unread)
         if self._suspicious:  # it takes more to be found coupled than to stay so
             margin = self._read.exceeds(STEP_MARGIN)
-            self._found_coupled = margin > (SUSPICION if self._found_coupled else 1)
+            self.found_coupled = margin > (SUSPICION if self.found_coupled else 1)
 
     def _stop_following(self) -> None:
         self._steps_to_follow = 0
@@ -152,13 +154,15 @@ class Calibration:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "counters": [self._readings, self._steps_to_follow, self._found_coupled],
+            "counters": [self._readings, self._steps_to_follow, self.found_coupled],
             "latest": self._latest,
+            "awaited": [(own, *lengths) for own, lengths in self._awaited],
             "sketches": self._succession.sketches,
             "comparisons": [asdict(each) for each in (self._read, self._unread, self._passes)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._readings, self._steps_to_follow, self._found_coupled = state["counters"]
+        self._readings, self._steps_to_follow, self.found_coupled = state["counters"]
+        self._awaited = [(own, Lengths(*rest)) for own, *rest in state.get("awaited", ())]
         self._latest, self._succession = state["latest"], Succession(state["sketches"])
         self._read, self._unread, self._passes = (Comparison(**c) for c in state["comparisons"])

@@ -45,7 +45,7 @@ class Inventory:
         self.is_compiled = any(map(is_compiled, modules))
         self.is_sharded = any(map(is_sharded, self.parameters))
         self.gathered: dict[Tensor, Tensor] = {}
-        self._norms = [each for each in modules[1:] if isinstance(each, BatchNorm)]
+        self._norms = [each for each in modules if isinstance(each, BatchNorm)]
         values = (
             value
             for module in modules

@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from noisebatch.errors import InputError, one_of, whole_from
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.engines import ENGINES
-from noisebatch.noise.engines.ledger import shrunk
 from noisebatch.noise.engines.one_pass import OnePass
 from noisebatch.noise.engines.watched_pass import WatchedPass
 from noisebatch.noise.inventory import Inventory, trained_parameters
 from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.tally import Sums, Tally
-from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import norms_of, row_norms
+from noisebatch.tensors.device import Scale, on_host, unscaled
+from noisebatch.tensors.norms import norms_of, row_norms, shrunk
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import check_private_names
 from noisebatch.tensors.ranks import ALONE, Pool, sharded_norms
@@ -146,12 +145,17 @@ class NoiseMeter:
         """
         if self._inventory is None or not self._inventory.parameters:
             return None
-        parameters, names = self._inventory.parameters, list(self._inventory.names.values())
+        parameters = self._inventory.parameters
         self.record_gradient(scale)
         if self._tally is None:
             self.calibration.follow(parameters, scale, examples)
             return None
-        squares, totals, *norms = ranks.pool([self._tally.squares, self._tally.totals], self._norms)
+        tally, names = self._tally, list(self._inventory.names.values())
+        # Steps on several ranks are never followed, and every rank must send as many numbers.
+        lengths = [each.to(tally.squares) for each in self.calibration.awaited if ranks.count == 1]
+        squares, totals, *rest = ranks.pool([tally.squares, tally.totals], self._norms + lengths)
+        norms = rest[: len(self._norms)]
+        self.calibration.receive(rest[len(norms) :])
         penalized = {slot for slot, each in enumerate(parameters) if each in self._penalized}
         sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None, penalized)
         *_, weight, loss, coupled_passes = totals
@@ -249,9 +253,15 @@ class NoiseMeter:
             pairs = zip(self._inventory.parameters, gradients, strict=True)
             norms = sharded_norms([p.detach() * 0 if g is None else g for p, g in pairs])
         else:
-            sizes = [None if each is None else shrunk(each) for each in gradients]
+            sizes = [None if each is None else _for_foreach(each) for each in gradients]
             norms = norms_of(sizes, self._inventory.parameters[0])
         return unscaled(norms, scale)
+
+
+def _for_foreach(gradient: Tensor) -> Tensor:
+    """An accelerator's kernel for many norms is accurate at any size."""
+    is_fit = not (on_host(gradient) or gradient.is_sparse) and gradient.element_size() >= 4
+    return gradient if is_fit else shrunk(gradient)
 
 
 def _slots_by_layer(names: Iterable[str]) -> dict[str, list[int]]:

@@ -11,10 +11,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from noisebatch.tensors.norms import flatten_rows, row_norms, widen
+from noisebatch.tensors.device import on_host
+from noisebatch.tensors.norms import row_norms, small_size, wide_sum, widen
 
 # Shares are formed this many numbers at a time, so memory never holds micro-batches × parameters.
-BLOCK_ELEMENTS = 1 << 21
+BLOCK_ELEMENTS = 1 << 21  # suits a CPU's cache
+ACCELERATOR_BLOCKS = 64  # of those make one of an accelerator's
 
 
 class Shares(Protocol):
@@ -28,18 +30,22 @@ class Shares(Protocol):
         """Each share's norm."""
 
 
-def blocks(count: int, elements: int) -> Iterator[slice]:
-    step = max(1, BLOCK_ELEMENTS // max(elements, 1))
+def block_size(beside: Tensor) -> int:
+    return BLOCK_ELEMENTS if on_host(beside) else BLOCK_ELEMENTS * ACCELERATOR_BLOCKS
+
+
+def blocks(count: int, elements: int, beside: Tensor) -> Iterator[slice]:
+    step = max(1, block_size(beside) // max(elements, 1))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def _row_sum(stacked: Tensor) -> Tensor:
     """`stacked.sum(0)`, which for a channels-last weight would be slow and change the layout."""
     if stacked.is_contiguous():
-        return stacked.sum(0)
-    total = torch.empty_like(stacked[0])
-    torch.sum(flatten_rows(stacked), 0, out=flatten_rows(total[None])[0])
-    return total
+        return wide_sum(stacked, 0)
+    order = sorted(range(1, stacked.ndim), key=stacked.stride, reverse=True)
+    total = wide_sum(stacked.permute(0, *order), 0)
+    return total.permute([order.index(dim) for dim in range(1, stacked.ndim)])
 
 
 class Stacked:
@@ -61,13 +67,13 @@ class Stacked:
 class Blockwise:
     """Shares that are formed a block at a time. One sweep gives the total and the norms."""
 
-    def __init__(self, block: Callable[[slice], Tensor], count: int, elements: int) -> None:
+    def __init__(self, block: Callable[[slice], Tensor], count: int, like: Tensor) -> None:
         self.block = block
-        self._slices = list(blocks(count, elements))
+        self._slices = list(blocks(count, like.numel(), like))
 
     @cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
-        formed = (widen(self.block(which)) for which in self._slices)
+        formed = (self.block(which) for which in self._slices)
         total, norms = _row_sum(block := next(formed)), [row_norms(block)]
         for block in formed:
             total += block[0] if len(block) == 1 else _row_sum(block)
@@ -81,15 +87,15 @@ class Blockwise:
         return self._sweep[1]
 
 
-def is_one_block(count: int, elements: int) -> bool:
-    return count * elements <= BLOCK_ELEMENTS
+def is_one_block(count: int, like: Tensor) -> bool:
+    return count * like.numel() <= block_size(like)
 
 
-def formed(block: Callable[[slice], Tensor], count: int, elements: int) -> Shares:
-    """`count` shares of `elements` numbers each, kept whole if they fit in one block."""
-    if is_one_block(count, elements):
-        return Stacked(widen(block(slice(0, count))))
-    return Blockwise(block, count, elements)
+def formed(block: Callable[[slice], Tensor], count: int, like: Tensor) -> Shares:
+    """`count` shares that are each as large as `like`, kept whole if they fit in one block."""
+    if is_one_block(count, like):
+        return Stacked(block(slice(0, count)))
+    return Blockwise(block, count, like)
 
 
 class Factored:
@@ -117,9 +123,9 @@ class Banded(Factored):
     def _sweep(self) -> tuple[Tensor, Tensor]:
         (count, _, height), width = self.left.shape, self.right.shape[2]
         total, norms = widen(self.left.new_empty(0)).new_empty(height, width), []
-        for rows in blocks(height, min(count, 2) * width):
+        for rows in blocks(height, min(count, 2 if on_host(total) else count) * width, total):
             band = Factored(self.left[..., rows], self.right)
-            shares = formed(band.block, count, total[rows].numel())
+            shares = formed(band.block, count, total[rows])
             total[rows] = shares.total()
             norms.append(shares.norms())
         return total, joined_norms(norms)
@@ -135,12 +141,13 @@ def outer_products(left: Tensor, right: Tensor) -> Shares:
     """Shares LᵀR from factors shaped (micro-batches, rows, width), in the cheapest form."""
     count, rows, height = left.shape
     width = right.shape[2]
+    numbers = count * height * width
     # Writing, summing and squaring one number of a share costs about as much as 16 products.
-    if rows * rows * (height + width) <= 16 * height * width:
+    if rows * rows * (height + width) <= 16 * height * width and numbers > small_size(left):
         return Factored(left, right)
-    if not is_one_block(count, height * width):
+    if numbers > block_size(left):
         return Banded(left, right)
-    return Stacked(widen(torch.bmm(left.mT, right)))
+    return Stacked(torch.bmm(left.mT, right))
 
 
 class LookedUpRows:
@@ -172,7 +179,7 @@ class LookedUpRows:
         """Each share's inner product with the other's, from the rows that were looked up."""
         count, rows = self.ids.shape
         products = []
-        for which in blocks(count, rows * max(rows, self.grads.shape[2])):
+        for which in blocks(count, rows * max(rows, self.grads.shape[2]), self.grads):
             ids = self.ids[which]
             if isinstance(other, Factored):
                 left = other.left[which]
@@ -243,7 +250,7 @@ def joined_norms(norms: Sequence[Tensor]) -> Tensor:
     return norms[0] if len(norms) == 1 else row_norms(torch.stack(list(norms), 1))
 
 
-def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
+def norms_of_sum(parts: Sequence[Shares], count: int, like: Tensor) -> Tensor:
     """Norms where a weight was used more than once: add first, then square."""
     if len(parts) == 1:
         return parts[0].norms()
@@ -252,7 +259,7 @@ def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
         table = LookedUpRows(torch.cat(ids, 1), torch.cat(grads, 1), lookups[0].vocabulary)
         if not (others := [part for part in parts if part not in lookups]):
             return table.norms()
-        squares = table.norms().square() + norms_of_sum(others, count, elements).square()
+        squares = table.norms().square() + norms_of_sum(others, count, like).square()
         return (squares + 2 * sum(map(table.inner, others))).clamp_(min=0).sqrt_()
     factored = [part for part in parts if type(part) is Factored]
     if len(factored) == len(parts) and not factored[0].left.is_mps:
@@ -265,4 +272,4 @@ def norms_of_sum(parts: Sequence[Shares], count: int, elements: int) -> Tensor:
         first, *others = (widen(part.block(which)) for part in parts)
         return sum(others, first)
 
-    return torch.cat([row_norms(block(which)) for which in blocks(count, elements)])
+    return torch.cat([row_norms(block(which)) for which in blocks(count, like.numel(), like)])

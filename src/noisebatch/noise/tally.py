@@ -5,9 +5,11 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from noisebatch.noise.reading import Reading
+from noisebatch.tensors.transfer import constant
 
 # Shares must add up to the gradient this closely, in squares; 16-bit rounding stays below it.
 MISMATCH = 0.02
@@ -33,11 +35,8 @@ class Tally:
 
     @classmethod
     def of(cls, squares: Tensor, *totals: Any) -> "Tally":
-        plain = squares.new_tensor([0 if isinstance(t, Tensor) else t for t in totals])
-        for place, total in enumerate(totals):
-            if isinstance(total, Tensor):
-                plain[place] = total
-        return cls(squares, plain)
+        parts = [t.to(squares) if isinstance(t, Tensor) else constant(t, squares) for t in totals]
+        return cls(squares, torch.stack(parts))
 
     def __add__(self, other: "Tally") -> "Tally":
         squares, totals = other.squares.to(self.squares), other.totals.to(self.totals)

@@ -8,15 +8,31 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from noisebatch.tensors.device import on_host
 from noisebatch.tensors.private import norm_of_each
 
 _WIDE = frozenset([torch.float32, torch.float64, torch.complex64, torch.complex128])
+TINY = 1 << 14  # numbers
 LONG_SUM = 1 << 16  # a running float32 sum of more squares than this loses digits
 
 
 def widen(tensor: Tensor) -> Tensor:
     """At least float32, since sixteen bits are too few for sums of squares."""
     return tensor if tensor.dtype in _WIDE else tensor.float()
+
+
+def wide_type(tensor: Tensor) -> torch.dtype:
+    return tensor.dtype if tensor.dtype in _WIDE else torch.float32
+
+
+def wide_sum(tensor: Tensor, dims: int | tuple[int, ...]) -> Tensor:
+    """`widen(tensor).sum(dims)`, which a GPU does without the copy."""
+    return tensor.sum(dims, dtype=wide_type(tensor))
+
+
+def small_size(beside: Tensor) -> int:
+    """Up to this many numbers, a call costs more than its arithmetic."""
+    return TINY if on_host(beside) else 1 << 22
 
 
 def flatten_rows(stacked: Tensor) -> Tensor:
@@ -29,6 +45,8 @@ def flatten_rows(stacked: Tensor) -> Tensor:
 
 
 def row_norms(stacked: Tensor) -> Tensor:
+    if not on_host(stacked):  # it sums in a tree anyway
+        return cast(Tensor, vector_norm(flatten_rows(stacked), dim=1, dtype=wide_type(stacked)))
     rows = flatten_rows(widen(stacked))
     length = rows.shape[1]
     if length > LONG_SUM:  # two short sums, which also keeps every core busy
@@ -42,9 +60,14 @@ def row_norms(stacked: Tensor) -> Tensor:
 def norm(tensor: Tensor) -> Tensor:
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    if tensor.numel() > LONG_SUM:
+    if tensor.numel() > LONG_SUM and on_host(tensor):
         return row_norms(tensor[None])[0]
-    return cast(Tensor, vector_norm(widen(tensor)))
+    return cast(Tensor, vector_norm(tensor, dtype=wide_type(tensor)))
+
+
+def shrunk(tensor: Tensor) -> Tensor:
+    """A tensor with the same norm. A tiny one is left as it is, for `norms_of`."""
+    return widen(tensor) if tensor.numel() <= TINY and not tensor.is_sparse else norm(tensor)
 
 
 def squared_norm(tensor: Tensor) -> Tensor:
@@ -57,7 +80,7 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def norms_of(tensors: list[Tensor | None], like: Tensor) -> Tensor:
-    """The norms of many small tensors at once, with zero in place of None."""
+    """The norms of many tensors at once, with zero in place of None."""
     present = [each for each in tensors if each is not None]
     found = iter(norm_of_each(present) if present else ())
     return stack_or_zeros([None if each is None else next(found) for each in tensors], like)

@@ -15,13 +15,14 @@ from noisebatch.errors import NoisebatchError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
-copy_each_ = torch._foreach_copy_
+copy_each_, subtract_each = torch._foreach_copy_, torch._foreach_sub
 unintercepted = torch._C.DisableTorchFunction
 # A module's own, as the live tables that its `forward` reads.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
 view_base = attrgetter("_base")
 # The shape, type and device of each gradient that a node of the graph takes.
 gradient_forms = attrgetter("_input_metadata")
+_BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0")
 grouped_mm = getattr(torch, "_grouped_mm", None)
 
 
@@ -77,7 +78,7 @@ def kept_statistics(output: Tensor) -> list[Any] | None:
     """A norm's mean and inverse deviation, where autograd holds them as plain tensors."""
     node: Any = output.grad_fn
     name = node and node.name()
-    is_batch_norm = name == "NativeBatchNormBackward0" and node._saved_training
+    is_batch_norm = name in _BATCH_NORMS and node._saved_training
     if not (is_batch_norm or name == "NativeLayerNormBackward0"):
         return None
     saved = (node._raw_saved_result1, node._raw_saved_result2)

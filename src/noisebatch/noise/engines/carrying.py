@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noisebatch.noise import shares as forms
 from noisebatch.noise.engines.taps import Tap, tap_at
 from noisebatch.noise.shares import Reduced, Shares, Stacked
 from noisebatch.tensors.graph import (
@@ -20,6 +19,8 @@ from noisebatch.tensors.graph import (
     propagate,
 )
 from noisebatch.tensors.norms import norm, widen
+
+KEPT_NUMBERS = 1 << 23  # larger shares are squared one by one
 
 
 class Carrier:
@@ -48,7 +49,7 @@ class Carrier:
         return edge in self._closed or (tap is not None and self._is_read(tap))
 
     def carry(self, shares: Shares, count: int) -> Mapping[Tensor, Shares]:
-        fits = {p: count * p.numel() <= forms.BLOCK_ELEMENTS * 4 for p in self.parameters}
+        fits = {p: count * p.numel() <= KEPT_NUMBERS for p in self.parameters}
         kept, totals = defaultdict[Tensor, list[Tensor]](list), dict[Tensor, Tensor]()
         for place in range(count):
             found = self._backward(shares.block(slice(place, place + 1))[0])

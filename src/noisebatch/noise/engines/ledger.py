@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from noisebatch.noise.engines.origins import Form, Region
+from noisebatch.noise.engines.sizes import Sizes
 from noisebatch.noise.shares import (
     LookedUpRows,
     Reduced,
@@ -16,14 +17,7 @@ from noisebatch.noise.shares import (
     joined_norms,
     norms_of_sum,
 )
-from noisebatch.tensors.norms import norm, total_norm, widen
-
-SMALL = 1 << 14  # numbers; below, a call costs more than its arithmetic
-
-
-def shrunk(tensor: Tensor) -> Tensor:
-    """A tensor with the same norm. A small one is left as it is, to be measured with others."""
-    return widen(tensor) if tensor.numel() <= SMALL and not tensor.is_sparse else norm(tensor)
+from noisebatch.tensors.norms import small_size, total_norm, widen
 
 
 class Entry(NamedTuple):
@@ -38,29 +32,34 @@ class Entry(NamedTuple):
 
 
 def settle(
-    parameter: Tensor, entries: list[Entry], gradient: Tensor, count: int
-) -> tuple[Tensor, Tensor | None] | None:
-    """The shares and their total, as `shrunk` leaves them. None if they cannot be added up.
+    parameter: Tensor, entries: list[Entry], gradient: Tensor, count: int, sizes: Sizes
+) -> None:
+    """Add the gradient to `sizes`, and its shares too if they can be added up."""
+    if len(entries) != 1:
+        sizes.add_gradient(parameter, gradient)
+        if entries and not any(isinstance(entry.shares, Reduced) for entry in entries):
+            sizes.add_norms(parameter, *_of_several(parameter, entries, count))
+        return
+    _, shares, total = entry = entries[0]
+    sizes.add_gradient(parameter, None if total is gradient else gradient)
+    if type(shares) is Stacked and shares.stacked.numel() <= small_size(gradient):
+        sizes.add_stack(parameter, shares.stacked)
+    elif total is None and isinstance(shares, LookedUpRows):  # the table may be vast
+        sizes.add_norms(parameter, shares.norms(), shares.as_one().norms())
+    else:
+        sizes.add_norms(parameter, shares.norms(), entry.summed())
 
-    The total is None where it is the gradient itself.
-    """
-    if len(entries) == 1:
-        _, shares, total = entry = entries[0]
-        is_small = type(shares) is Stacked and shares.stacked.numel() <= SMALL
-        rows = shares.stacked if is_small else shares.norms()  # type: ignore[attr-defined]
-        if total is None and isinstance(shares, LookedUpRows):  # the table may be vast
-            return rows, shares.as_one().norms()
-        return rows, None if total is gradient else shrunk(entry.summed())
-    if any(isinstance(entry.shares, Reduced) for entry in entries):
-        return None
+
+def _of_several(parameter: Tensor, entries: list[Entry], count: int) -> tuple[Tensor, Tensor]:
+    """The norms of the shares, and of their total."""
     by_region = defaultdict[Form | Region, list[Entry]](list)
     for entry in entries:
         by_region[entry.form].append(entry)
     if len(by_region) > 1 and not _are_apart(list(by_region)):
         by_region.clear()
         by_region[Form.WHOLE] = [of_whole(parameter, entry) for entry in entries]
-    groups, size = by_region.values(), parameter.numel()
-    norms = [norms_of_sum([entry.shares for entry in group], count, size) for group in groups]
+    groups = by_region.values()
+    norms = [norms_of_sum([entry.shares for entry in group], count, parameter) for group in groups]
     totals = (sum(map(Entry.summed, others), first.summed()) for first, *others in groups)
     return joined_norms(norms), total_norm(totals)
 

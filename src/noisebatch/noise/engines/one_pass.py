@@ -14,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 from noisebatch.errors import InputError
 from noisebatch.noise.engines.carrying import Carrier
 from noisebatch.noise.engines.interception import Interceptor
-from noisebatch.noise.engines.ledger import Entry, of_whole, settle, shrunk
+from noisebatch.noise.engines.ledger import Entry, of_whole, settle
 from noisebatch.noise.engines.origins import Form
+from noisebatch.noise.engines.sizes import Sizes
 from noisebatch.noise.engines.taps import Tap
 from noisebatch.noise.inventory import Inventory
 from noisebatch.noise.layout.axes import Regular, RowLayout
@@ -23,6 +24,7 @@ from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.rules.base import Call
 from noisebatch.noise.shares import Reduced
+from noisebatch.noise.tally import MISMATCH
 from noisebatch.tensors.device import full_precision
 from noisebatch.tensors.graph import edge_of, nodes_behind
 from noisebatch.tensors.norms import norm, widen
@@ -40,8 +42,7 @@ class OnePass:
     """Listens to the forward and backward passes over one batch.
 
     Attributes:
-        arrived: each parameter's gradient in this pass, as `shrunk` leaves it.
-        shares: its shares, one row for each micro-batch, and their sum if that is not the gradient.
+        sizes: of the gradients and the shares that have arrived.
         penalized: parameters whose gradient also has a part that all examples have in common.
         repeated: parameters that get their gradient in several pieces. The pass adds to it.
     """
@@ -56,8 +57,7 @@ class OnePass:
         repeated: set[Tensor],
     ) -> None:
         self.split, self.repeated, self.is_tapping = split, repeated, tapping
-        self.arrived: dict[Tensor, Tensor] = {}
-        self.shares: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+        self.sizes = Sizes()
         self.penalized: set[Tensor] = set()
         self._inventory, self._planner, self._undo = inventory, planner, ExitStack()
         self._entries = defaultdict[Tensor, list[Entry]](list)
@@ -73,8 +73,12 @@ class OnePass:
             self._undo.enter_context(uncompiled())
             self._undo.enter_context(self.interceptor)
 
-    def listen(self, split: Partition, take_shares: bool) -> None:
-        """Call just before the backward pass. Gradients that the loss took itself do not count."""
+    def listen(self, split: Partition, take_shares: bool, factors: Tensor | None = None) -> None:
+        """Call just before the backward pass. Gradients that the loss took itself do not count.
+
+        `factors` weight each micro-batch's share.
+        """
+        self.sizes = Sizes(factors)
         self.split, self._taking_shares, gathered = split, take_shares, self._inventory.gathered
         for parameter in self._inventory.parameters:
             if parameter.requires_grad and not is_lazy(parameter):  # the step may have frozen it
@@ -106,7 +110,7 @@ class OnePass:
             return None
         first, *others = (of_whole(parameter, e).shares.block(slice(0, count)) for e in entries)
         stacked = sum(others, first)
-        is_all = norm(stacked.sum(0) - gradient) <= 0.02 * norm(stacked)
+        is_all = norm(stacked.sum(0) - gradient) <= MISMATCH * norm(stacked)
         return stacked.to(parameter.dtype) if is_all else None
 
     def hear(self, tap: Tap, inputs: Tensor | None, grads: Tensor) -> Mapping[str, Tensor]:
@@ -166,15 +170,14 @@ class OnePass:
                 earlier = self._pieces.get(parameter)
                 piece = widen(gradient)
                 self._pieces[parameter] = piece.clone() if earlier is None else earlier + piece
-            elif parameter in self.arrived:  # a reentrant checkpoint runs backward calls of its own
+            elif parameter in self.sizes:  # a reentrant checkpoint runs backward calls of its own
                 self.repeated.add(parameter)
-                self.shares.pop(parameter, None)
+                self.sizes.forget_shares(parameter)
             else:
                 self._settle(parameter, gradient)
 
     def _settle(self, parameter: Tensor, gradient: Tensor) -> None:
-        self.arrived[parameter] = shrunk(gradient)
-        if entries := self._entries.pop(parameter, None):
-            with full_precision(gradient):
-                if settled := settle(parameter, entries, gradient, len(self.split)):
-                    self.shares[parameter] = settled
+        with full_precision(gradient):
+            settle(
+                parameter, self._entries.pop(parameter, []), gradient, len(self.split), self.sizes
+            )

@@ -15,9 +15,10 @@ from noisebatch.noise.layout.axes import BatchLayout
 from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.tally import Tally
 from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import norms_of, row_norms, widen
+from noisebatch.tensors.norms import widen
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.sandbox import Losses
+from noisebatch.tensors.transfer import constant
 
 
 @dataclass
@@ -45,14 +46,19 @@ class WatchedPass:
         self, loss: Tensor, fraction: float = 1.0, coefficient: Tensor | float | None = None
     ) -> None:
         """`loss` is `coefficient` times the mean loss of this `fraction` of the step, scaled."""
-        self._layout = next(iter(self.counts))
         if self.listener.is_tapping and loss.requires_grad:
             self._find_layouts(loss)
         examples = self.counts[self._layout]
         split = Partition(examples, self.micro_batch_for(examples))
-        self.listener.listen(split, take_shares=len(split) > 1 and self.replayed is None)
         self.loss, self._fraction = loss.detach().reshape(()), fraction
+        self._given = self._given_weights(split) if len(split) > 1 else None
+        self._takes_shares = len(split) > 1 and self.replayed is None
+        self.listener.listen(split, self._takes_shares, self._factors(split, widen(self.loss)))
         self._coefficient = fraction if coefficient is None else coefficient
+
+    @property
+    def _layout(self) -> BatchLayout:
+        return next(iter(self.counts))
 
     def _find_layouts(self, loss: Tensor) -> None:
         counts, interceptor = list(self.counts.values()), self.listener.interceptor
@@ -61,44 +67,33 @@ class WatchedPass:
         examples = self.planner.search(self.model, loss, counts, interceptor.caches.values())
         if examples is not None:
             self.counts = {each: count for each, count in self.counts.items() if count == examples}
-            self._layout = next(iter(self.counts))
             self.planner.settle(self.form, list(self.counts))
 
     def tally(self, scale: Scale, coupled: bool) -> Tally:
         assert self.loss is not None
         split, coefficient, fraction = self.listener.split, self._coefficient, self._fraction
-        given = self._given_weights(split) if len(split) > 1 else None
-        squares = self._squares(given)
+        given, squares = self._given, self.listener.sizes.norms(self.inventory.parameters).square()
+        if self._takes_shares:
+            rows = ((len(split) / fraction,), (1 / fraction,), (1 / fraction,))
+            squares *= constant(rows, squares)
+        else:
+            squares = (squares[2] / fraction).repeat(3, 1)
         if self.replayed is not None and len(split) > 1:
-            spread = self._from_replay(given) * coefficient**2
+            spread = self._from_replay(given) * coefficient**2 / fraction
             squares[0] += torch.where(spread.new_zeros(()) + coefficient > 0, spread, 0)
         loss = unscaled(widen(self.loss), scale)
         if isinstance(coefficient, Tensor):  # a mean over nothing is NaN
             loss = torch.where(coefficient > 0, loss, 0)
         sizes = fraction, len(split) if given is None else (given > 0).sum(), 1, split.examples
-        squares = unscaled(squares.view(-1), scale**2 * fraction)
-        return Tally.of(squares, *sizes, coefficient, loss, coupled)
+        return Tally.of(unscaled(squares.view(-1), scale**2), *sizes, coefficient, loss, coupled)
 
-    def _squares(self, given: Tensor | None) -> Tensor:
-        """The rows of a tally, as if the pass counted for one."""
-        listener, parameters, split = self.listener, self.inventory.parameters, self.listener.split
-        whole = [listener.arrived.get(parameter) for parameter in parameters]
-        if len(split) == 1 or self.replayed is not None:
-            return norms_of(whole, parameters[0]).square_().repeat(3, 1)
-        shares: list[Tensor | None] = []
-        totals: list[Tensor | None] = []
-        for parameter, gradient in zip(parameters, whole, strict=True):
-            rows, total = listener.shares.get(parameter, (None, None))
-            shares.append(rows)
-            totals.append(gradient if total is None and rows is not None else total)
-        is_even = given is None and not split.examples % split.size
-        if not is_even:
-            counts = torch.tensor(split.sizes, dtype=torch.double) if given is None else given
-            factors = torch.where(counts > 0, counts.sum() / counts / len(split), 0).sqrt()
-            shares = [s if s is None else row_norms(s[..., None]) * factors.to(s) for s in shares]
-        squares = norms_of(shares + totals + whole, parameters[0]).square_().view(3, -1)
-        squares[0] *= len(split)
-        return squares
+    def _factors(self, split: Partition, like: Tensor) -> Tensor | None:
+        """What makes each share's square count as that of an even one. None if all are."""
+        if (counts := self._given) is not None:
+            return torch.where(counts > 0, counts.sum() / counts / len(split), 0).sqrt().to(like)
+        if not split.examples % split.size:
+            return None
+        return constant(tuple((split.examples / n / len(split)) ** 0.5 for n in split.sizes), like)
 
     def _from_replay(self, given: Tensor | None) -> Tensor:
         assert self.replayed is not None and self.loss is not None

@@ -9,6 +9,7 @@ from torch import Tensor
 from noisebatch.errors import InputError
 from noisebatch.tensors.nested import map_tensors, tensors_in
 from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.transfer import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ class Selected:
         assert selection is not None
         if self.source not in selection.owners:
             source, index = selection.source, selection.index
-            along = self.source.owners(source, examples, selection.earlier).to(index.device)
+            along = upload(self.source.owners(source, examples, selection.earlier), index.device)
             selection.owners[self.source] = spread(along, self.source.axis, source)[index]
         return selection.owners[self.source]
 

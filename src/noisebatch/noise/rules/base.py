@@ -9,8 +9,9 @@ from torch import Tensor
 
 from noisebatch.noise.layout.axes import Bins, Regular, RowLayout, Selection
 from noisebatch.noise.shares import Shares
-from noisebatch.tensors.norms import widen
+from noisebatch.tensors.norms import wide_sum
 from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.transfer import upload
 
 Arguments = dict[str, Any]
 
@@ -47,7 +48,7 @@ class Call:
     def owners(self) -> Tensor:
         """The example of each index along the layout's axis."""
         found = self.layout.owners(self.grads.shape, self.split.examples, self.selection)
-        return found.to(self.grads.device)
+        return upload(found, self.grads.device)
 
     def stacked(self, tensor: Tensor) -> Tensor:
         """A tensor with the output's rows → (micro-batches, rows of each, *features)."""
@@ -121,4 +122,4 @@ def serves(*operations: Any) -> Callable[[type[Rule]], type[Rule]]:
 
 def channel_sums(values: Tensor) -> Tensor:
     """(micro-batches, rows, channels, *space) → (micro-batches, channels)."""
-    return widen(values).sum((1, *range(3, values.ndim)))
+    return wide_sum(values, (1, *range(3, values.ndim)))

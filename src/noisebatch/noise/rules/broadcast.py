@@ -12,7 +12,7 @@ from torch import Tensor
 
 from noisebatch.noise.rules.base import Arguments, Call, Rule, serves
 from noisebatch.noise.shares import Shares, Stacked
-from noisebatch.tensors.norms import widen
+from noisebatch.tensors.norms import wide_sum, widen
 
 
 @serves(Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to, Tensor.repeat)
@@ -29,12 +29,13 @@ class Expand(Rule):
         return output.ndim
 
     def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
-        weight, grads, axis = wanted["weight"], widen(call.grads), call.layout.axis
+        weight, grads, axis = wanted["weight"], call.grads, call.layout.axis
         sizes = (1,) * (grads.ndim - weight.ndim) + weight.shape
         repeats = next((dim for dim, size in enumerate(sizes) if size > 1), len(sizes))
         if call.is_in_order and repeats and sizes[repeats:] == grads.shape[repeats:]:
             rows = replace(call, row_dims=repeats).stacked(grads)
-            return {"weight": Stacked(rows.sum(1).reshape(-1, *weight.shape))}
+            return {"weight": Stacked(wide_sum(rows, 1).reshape(-1, *weight.shape))}
+        grads = widen(grads)
         for dim, size in enumerate(sizes):
             if dim != axis and 1 < size < grads.shape[dim]:  # tiled by `repeat`
                 grads = grads.unflatten(dim, (-1, size)).sum(dim)

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, named, serves
 from noisebatch.noise.shares import Shares, Stacked, formed, is_one_block
-from noisebatch.tensors.norms import widen
+from noisebatch.tensors.device import on_host
+from noisebatch.tensors.norms import wide_sum, widen
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19
@@ -39,16 +40,16 @@ class Convolution(Rule):
         inputs, weight, count = call.stacked(given["input"]), wanted["weight"], len(call.split)
         kernel = self.kernel(given, inputs, grads)
         if not ("bias" in wanted or call.feeds_batch_norm):
-            return {"weight": formed(kernel.weight_grads, count, weight.numel())}
+            return {"weight": formed(kernel.weight_grads, count, weight)}
         is_fused = "bias" in wanted and kernel.gives_sums and kernel.grads is grads
-        if is_fused and is_one_block(count, weight.numel()):
+        if is_fused and is_one_block(count, weight):
             stacked, sums = kernel.one_by_one(slice(0, count), with_sums=True)
             block: Callable[[slice], Tensor] = stacked.__getitem__
         else:
             block, sums = kernel.weight_grads, channel_sums(grads)
         if call.feeds_batch_norm and kernel.grads is grads:
             block = _centred(block, sums, _input_means(inputs, weight, given["groups"]))
-        return {"weight": formed(block, count, weight.numel()), "bias": Stacked(sums)}
+        return {"weight": formed(block, count, weight), "bias": Stacked(sums)}
 
     def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> "_Kernel":
         return _Kernel(given, inputs, grads)
@@ -81,7 +82,7 @@ class _Kernel:
         self.inputs, self.padding = _padded(inputs, given["padding"], weight, self.dilation)
         self.is_dense = weight.shape[2:].numel() == self.groups == 1 and not any(self.padding)
         products = grads.shape[1] * grads.shape[3:].numel() * weight.numel()
-        self.is_large = grads.is_cpu and products >= SMALL_CALL and not self.is_dense
+        self.is_large = on_host(grads) and products >= SMALL_CALL and not self.is_dense
         self.gives_sums = self.is_large and grads.element_size() >= 4
 
     def weight_grads(self, which: slice) -> Tensor:
@@ -120,7 +121,7 @@ class _Kernel:
         is_transposed = inputs.stride(2) > 1 and grads.stride(2) > 1
         if is_transposed and inputs.shape[2] <= grads.shape[3:].numel():
             # A product for each example is then smaller than a copy with the channels last.
-            return widen(grads.flatten(3) @ inputs.flatten(3).mT).sum(1)
+            return wide_sum(grads.flatten(3) @ inputs.flatten(3).mT, 1)
         left, right = (each.movedim(2, -1).flatten(1, -2) for each in (grads, inputs))
         return torch.bmm(left.mT, right)
 

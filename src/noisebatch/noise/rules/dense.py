@@ -10,7 +10,7 @@ from torch.nn import functional
 from noisebatch.noise.layout.axes import Bins
 from noisebatch.noise.rules.base import Arguments, Call, Rule, named, serves
 from noisebatch.noise.shares import Layered, Shares, Stacked, Transposed, outer_products
-from noisebatch.tensors.norms import widen
+from noisebatch.tensors.norms import wide_sum
 from noisebatch.tensors.private import grouped_mm
 
 
@@ -36,7 +36,7 @@ class Linear(Rule):
     def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
         grads = call.stacked(call.grads)
         needs_sums = "bias" in wanted or call.feeds_batch_norm
-        sums = widen(grads).sum(1) if needs_sums else grads
+        sums = wide_sum(grads, 1) if needs_sums else grads
         shares: dict[str, Shares] = {"bias": Stacked(sums)} if needs_sums else {}
         if "weight" in wanted:
             inputs = call.stacked(unarranged := call.arguments["input"])

@@ -88,4 +88,4 @@ def _looked_up(ids: Tensor, grads: Tensor, table: Tensor, padding: int | None) -
         grads = grads * (ids != padding % len(table))[..., None]
     shares = LookedUpRows(ids.long(), grads, len(table))
     is_small = len(table) <= ids.shape[1]
-    return {"weight": formed(shares.block, len(ids), table.numel()) if is_small else shares}
+    return {"weight": formed(shares.block, len(ids), table) if is_small else shares}

@@ -22,7 +22,7 @@ class AnyOperation(Rule):
     def shares(self, call: Call, wanted: Mapping[str, Tensor]) -> dict[str, Shares]:
         belongs_to = spread(call.owners // call.split.size, call.layout.axis, call.grads.shape)
         block = partial(_only, call.grads, belongs_to)
-        return {"output": Blockwise(block, len(call.split), call.grads.numel())}
+        return {"output": Blockwise(block, len(call.split), call.grads)}
 
 
 def _only(grads: Tensor, belongs_to: Tensor, which: slice) -> Tensor:

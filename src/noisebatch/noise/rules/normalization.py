@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from noisebatch.noise.rules.base import Arguments, Call, Rule, channel_sums, named, serves
 from noisebatch.noise.shares import Shares, Stacked
-from noisebatch.tensors.norms import widen
+from noisebatch.tensors.device import on_host
+from noisebatch.tensors.norms import wide_sum, widen
 from noisebatch.tensors.private import kept_statistics
 
 SMALL_MICRO_BATCH = 1 << 14  # below this many numbers, a call costs more than its arithmetic
@@ -45,7 +46,7 @@ class LayerNorm(Rule):
         rows = {"bias": call.grads}
         if weight is not None:
             rows["weight"] = self.normalize(call.arguments).mul_(call.grads)
-        return {name: Stacked(call.stacked(widen(rows[name])).sum(1)) for name in wanted}
+        return {name: Stacked(wide_sum(call.stacked(rows[name]), 1)) for name in wanted}
 
 
 @serves(functional.rms_norm, torch.rms_norm)
@@ -124,7 +125,7 @@ class BatchNorm(GroupNorm):
 
 def _suits_own_kernel(call: Call, inputs: Tensor, weight: Tensor) -> bool:
     is_wide = inputs.dtype == weight.dtype and inputs.element_size() >= 4
-    return inputs.is_cpu and is_wide and inputs.numel() >= SMALL_MICRO_BATCH * len(call.split)
+    return on_host(inputs) and is_wide and inputs.numel() >= SMALL_MICRO_BATCH * len(call.split)
 
 
 def _by_running_statistics(given: Arguments) -> Tensor:
