@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 STAMP := $(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: run test lint study rates bench
+.PHONY: run test lint study rates bench gpu
 
 run: $(INSTALLED)
 	$(BIN)/python -m noisebatch.train $(ARGS)
@@ -47,6 +47,8 @@ bench: $(INSTALLED)
 	$(BENCH)/overhead.py
 	$(BENCH)/accuracy.py
 	$(BENCH)/monitored_jobs.py
+	$(BENCH)/launches.py
+	$(BENCH)/ranks.py
 	$(BENCH)/step_costs.py $(CIFAR)
 	$(BENCH)/interfaces.py
 	$(BENCH)/own_data/accuracy.py
@@ -62,6 +64,15 @@ bench: $(INSTALLED)
 	$(BENCH)/linear_models/speed.py "$(LIBSVM)" $(if $(DATA),--cifar10 $(CIFAR)) --results $(OUT)/linear.json
 	$(BENCH)/linear_models/drop_in.py
 	$(BENCH)/linear_models/scaling.py
+
+# The CUDA tests, then the main benchmarks. Their tables are written to OUT.
+gpu: OUT ?= outputs/$(STAMP)_gpu.md
+gpu: $(INSTALLED)
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name(), torch.__version__)" > $(OUT)
+	$(BIN)/python -m pytest -m cuda -n 8 $(ARGS)
+	$(BENCH)/overhead.py --device=cuda --no-peers >> $(OUT)
+	$(BENCH)/throughput.py --device=cuda $(CIFAR) >> $(OUT)
+	cat $(OUT)
 
 $(INSTALLED): pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

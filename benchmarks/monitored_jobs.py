@@ -1,17 +1,17 @@
 """The time of a whole Lightning job with `NoiseMonitor()`, as a multiple of that without.
 
-    python benchmarks/monitored_jobs.py [--rounds=N] [JOB ...]
+    python benchmarks/monitored_jobs.py [--device=cuda] [--rounds=N] [JOB ...]
 
 Each figure is the median of pairs of jobs, run in turns. Compiling is done beforehand.
 """
 
 import logging
 import statistics
-import sys
 import time
 import warnings
 
 import torch
+from harness.options import options
 from lightning.pytorch import LightningModule, Trainer
 from overhead import OWN, STOCK
 from torch.utils.data import DataLoader
@@ -42,39 +42,39 @@ class Module(LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-5)
 
 
-def seconds(model, batches, accumulated, callbacks):
+def fit(model, batches, accumulated, callbacks, device):
+    """Returns its seconds. They include the move back to the CPU, which waits for the device."""
     quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
-    options = dict.fromkeys(quiet, False) | {"accumulate_grad_batches": accumulated}
+    settings = dict.fromkeys(quiet, False) | {"accumulate_grad_batches": accumulated}
     start = time.perf_counter()
-    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=callbacks, **options)
+    trainer = Trainer(accelerator=device, devices=1, max_epochs=1, callbacks=callbacks, **settings)
     trainer.fit(Module(model), DataLoader(batches, None))
     return time.perf_counter() - start
 
 
-def row(name, rounds):
+def row(name, rounds, device):
     make, size, count, accumulated = JOBS[name]
     model, draw = make()
     model = torch.compile(model) if name.startswith("compiled") else model
     batches, pairs = [draw(size) for _ in range(count)], []
-    seconds(model, batches[:4], accumulated, [])
+    fit(model, batches[:4], accumulated, [], device)
     for turn in range(rounds):
         sides = [[], [monitor := NoiseMonitor()]]
         order = -1 if turn % 2 else 1
-        pairs.append([seconds(model, batches, accumulated, s) for s in sides[::order]][::order])
+        pairs.append([fit(model, batches, accumulated, s, device) for s in sides[::order]][::order])
     plain, ratio = (statistics.median(c) for c in zip(*((a, b / a) for a, b in pairs), strict=True))
     steps, readings = count // accumulated, monitor.decider.history.readings
     print(f"| {name} | {steps} | {plain:.0f} | {readings} | {ratio:.2f} |", flush=True)
 
 
-def main(*arguments):
+def main(asked):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     keep_freed_memory()
-    rounds = [int(each.partition("=")[2]) for each in arguments if each.startswith("--rounds=")]
     print("| Job | Steps | Plain, s | Readings | Monitored |\n" + "|---" * 5 + "|")
-    for name in [name for name in JOBS if name in arguments] or JOBS:
-        row(name, *rounds or [3])
+    for name in asked.names or JOBS:
+        row(name, asked.rounds, asked.device)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(options(__doc__, rounds=3))

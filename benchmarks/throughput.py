@@ -1,6 +1,6 @@
 """Examples a second on the reference CNN: noisebatch against the textbook version.
 
-    python benchmarks/throughput.py [IMAGE_FOLDER]
+    python benchmarks/throughput.py [--device=cuda] [IMAGE_FOLDER]
 
 Without a folder, CIFAR-10 is downloaded. Each side has a process of its own, and they take turns,
 so that both meet the same machine. The textbook is timed with 0 and with 2 loader workers, and
@@ -9,15 +9,15 @@ keeps the better median. noisebatch is timed as an application: with loading, lo
 
 import multiprocessing
 import statistics
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 from harness import textbook
 from harness.application import cifar10, cifar10_settings, run
+from harness.options import options
 
 ROUNDS = 5
-STEPS = {64: 50, 448: 10}
+STEPS = {"cpu": {64: 50, 448: 10}, "cuda": {64: 400, 448: 60}}
 
 
 @cache
@@ -28,32 +28,33 @@ def textbook_data(path):
     return textbook.Images(train.inputs.numpy(), train.targets.tolist(), spec.mean, spec.std)
 
 
-def textbook_rate(path, size, workers):
-    return textbook.examples_per_second(textbook_data(path), size, STEPS[size], workers)
+def textbook_rate(path, device, size, workers):
+    steps = STEPS[device][size]
+    return textbook.examples_per_second(textbook_data(path), size, steps, workers, device)
 
 
-def noisebatch_rate(path, size):
+def noisebatch_rate(path, device, size):
     summary = run(
         *cifar10_settings(path),
-        "device=cpu",
+        f"device={device}",
         "controller=fixed",
         f"controller.batch_size={size}",
-        f"budget.steps={STEPS[size]}",
+        f"budget.steps={STEPS[device][size]}",
         "data.val_fraction=0",
     )
     return summary["samples"] / summary["train_seconds"]
 
 
-def main(path=None):
+def main(device, path=None):
     context = multiprocessing.get_context("spawn")
     print("| Batch | Textbook | noisebatch | Ratio |\n|---|---|---|---|")
     with ProcessPoolExecutor(1, context) as theirs, ProcessPoolExecutor(1, context) as ours:
-        for size in STEPS:
+        for size in STEPS[device]:
             rounds = [
                 (
-                    theirs.submit(textbook_rate, path, size, 0).result(),
-                    ours.submit(noisebatch_rate, path, size).result(),
-                    theirs.submit(textbook_rate, path, size, 2).result(),
+                    theirs.submit(textbook_rate, path, device, size, 0).result(),
+                    ours.submit(noisebatch_rate, path, device, size).result(),
+                    theirs.submit(textbook_rate, path, device, size, 2).result(),
                 )
                 for _ in range(ROUNDS)
             ]
@@ -63,4 +64,5 @@ def main(path=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    asked = options(__doc__, "folder")
+    main(asked.device, *asked.folder)

@@ -36,10 +36,27 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+GPUS = ["as on a GPU", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+@pytest.fixture(params=["cpu", *GPUS])
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # ten bits cannot match 1e-4
-    return request.param
+    if request.param == "as on a GPU":
+        monkeypatch.setattr("noisebatch.tensors.device.HOSTS", set())
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+accelerator = pytest.fixture(device.__wrapped__, params=GPUS, name="accelerator")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Tiny layers take the ways that are meant for large ones."""
+    monkeypatch.setattr("noisebatch.noise.shares.BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr("noisebatch.noise.shares.ACCELERATOR_BLOCKS", 1)
+    for name in ("TINY", "SMALL_ON_ACCELERATORS"):
+        monkeypatch.setattr(f"noisebatch.tensors.norms.{name}", 4)
 
 
 @pytest.fixture(autouse=True)

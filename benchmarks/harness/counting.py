@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from noisebatch.tensors import device
 
@@ -31,7 +32,8 @@ class Counts(TorchDispatchMode):
     def __init__(self, weights=()):
         super().__init__()
         self._steps, self._undo = 0, ExitStack()
-        self._made_in = {_address(each): -1 for each in weights}
+        self._made_in = WeakIdKeyDictionary()
+        self._note(list(weights), -1)
         self.operations, self.waits, self.collectives = Counter(), [], []
 
     def next_step(self):
@@ -59,7 +61,7 @@ class Counts(TorchDispatchMode):
         self._undo.enter_context(mock.patch.object(owner, name, call))
 
     def _read(self, name, tensor):
-        if self._made_in.get(_address(tensor)) == self._steps:
+        if self._steps in map(self._made_in.get, _storages(tensor)):
             self.waits.append(name)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -68,18 +70,15 @@ class Counts(TorchDispatchMode):
             self._read(name, args[0])
         if not (func.is_view or name == "_unsafe_view" or func.namespace == "profiler"):
             self.operations[name] += 1
-            on_device = any(address in self._made_in for address in _addresses((args, kwargs)))
-            for address in _addresses(result):
-                if on_device:
-                    self._made_in[address] = self._steps
-                elif not func._schema.is_mutable:  # the memory has a new owner
-                    self._made_in.pop(address, None)
+            if any(each in self._made_in for each in _storages((args, kwargs))):
+                self._note(result, self._steps)
         return result
 
+    def _note(self, values, step):
+        for storage in _storages(values):
+            self._made_in[storage] = step
 
-def _address(tensor):
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
 
-
-def _addresses(values):
-    return filter(None, (_address(each) for each in tree_leaves(values) if torch.is_tensor(each)))
+def _storages(values):
+    tensors = filter(torch.is_tensor, tree_leaves(values))
+    return [each.untyped_storage() for each in tensors if each.layout is torch.strided]

@@ -53,12 +53,13 @@ class Images(Dataset):
         return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
 
 
-def examples_per_second(dataset, batch_size, steps, workers):
-    model = reference_cnn()
+def examples_per_second(dataset, batch_size, steps, workers, device):
+    model = reference_cnn().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     batches = iter(DataLoader(dataset, batch_size, shuffle=True, num_workers=workers))
     start = time.perf_counter()
     for _ in range(steps):
-        measured_backward(model, nn.functional.cross_entropy, *next(batches))
+        inputs, targets = (each.to(device) for each in next(batches))
+        measured_backward(model, nn.functional.cross_entropy, inputs, targets)
         optimizer.step()
     return steps * batch_size / (time.perf_counter() - start)

@@ -1,6 +1,7 @@
 """BatchNorm in training mode: the step is a plain one, and the variance is that across batches."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -63,3 +64,26 @@ def test_the_variance_is_that_across_batches_early_and_late(name):
         optimizer.step()
     for window in (slice(60), slice(60, None)):
         assert 1 / 1.3 < sum(read[window]) / sum(true[window]) < 1.3
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-3), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("size", [64, 70])
+def test_an_accelerator_reads_each_layer_as_the_cpu_does(
+    size, precision, tolerance, layout, accelerator
+):
+    model = ResNet(DataSpec("image", [1, 8, 8], 10), widths=(16, 64)).to(memory_format=layout)
+    twin, (inputs, targets) = copy.deepcopy(model).double(), draw(size)
+    model.to(accelerator)
+    for _ in range(2):  # the first pass finds the examples
+        with mock.patch("noisebatch.tensors.device.HOSTS", {"cpu"}):
+            expected = measure_noise(twin, cross_entropy, inputs.double(), targets, per_layer=True)
+        with torch.autocast(accelerator, precision, enabled=precision is not None):
+            batch = inputs.to(accelerator), targets.to(accelerator)
+            reading = measure_noise(model, cross_entropy, *batch, per_layer=True)
+        for name, layer in expected.layers.items():
+            found = reading.layers[name]
+            assert found.grad_norm == pytest.approx(layer.grad_norm, rel=tolerance), name
+            assert found.grad_variance == pytest.approx(layer.grad_variance, rel=2 * tolerance), (
+                name
+            )

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from harness.counting import Counts
 from hypothesis import given
 from hypothesis import strategies as st
 from support import oracle
@@ -15,6 +16,7 @@ from noisebatch.models.cnn import CNN
 from noisebatch.models.mlp import MLP
 from noisebatch.models.resnet import ResNet
 from noisebatch.models.transformer import Transformer
+from noisebatch.noise.calibration import FIRST_CHECKS
 
 IMAGES, TEXT = DataSpec("image", [3, 12, 12], 7), DataSpec("text", [8], 7)
 MODELS = {
@@ -23,6 +25,8 @@ MODELS = {
     "resnet": lambda: ResNet(IMAGES).eval(),
     "transformer": lambda: Transformer(TEXT, width=32),
 }
+
+LAUNCHES = {"cnn": 2, "mlp": 2, "resnet": 3, "transformer": 2}
 
 
 def cross_entropy(outputs, targets):
@@ -134,8 +138,7 @@ def test_drawn_architectures(family, data, count, engine):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_forming_shares_in_blocks_changes_nothing(name, monkeypatch):
-    monkeypatch.setattr("noisebatch.noise.shares.BLOCK_ELEMENTS", 1000)
+def test_forming_shares_in_blocks_changes_nothing(name, small_blocks):
     model, (x, y) = MODELS[name](), examples(name, 21)
     expected = oracle.loop(model, cross_entropy, x, y, 4)
     oracle.assert_matches(measure_noise(model, cross_entropy, x, y, 4), expected)
@@ -143,25 +146,15 @@ def test_forming_shares_in_blocks_changes_nothing(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_only_the_reading_waits_for_the_device(name, monkeypatch):
-    """Counted on the CPU, by the calls that would make a GPU wait."""
-    waits = []
-
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            name = func.overloadpacket.__name__
-            if name in ("_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal"):
-                waits.append(name)
-            return func(*args, **(kwargs or {}))
-
-    def counted(method):
-        original = getattr(torch.Tensor, method)
-        return lambda tensor: waits.append(method) or original(tensor)
-
-    model, (x, y) = MODELS[name](), examples(name, 32)
-    measure_noise(model, cross_entropy, x, y, 8)
-    for method in ("tolist", "cpu", "numpy"):  # a CPU tensor dispatches nothing for these
-        monkeypatch.setattr(torch.Tensor, method, counted(method))
-    with Watch():
-        measure_noise(model, cross_entropy, x, y, 8)
-    assert waits == ["tolist"]
+def test_a_measured_pass_waits_once_and_launches_little(name, accelerator):
+    model = MODELS[name]().to(accelerator)
+    x, y = (each.to(accelerator) for each in examples(name, 64))
+    with Counts() as plain:
+        cross_entropy(model(x), y).backward()
+    with Counts(model.parameters()) as measured:
+        for reading in range(FIRST_CHECKS + 4):
+            model.zero_grad()
+            measured.next_step()
+            measure_noise(model, cross_entropy, x, y.roll(reading), 16)
+            assert measured.waits == ["tolist"] or not reading
+    assert measured.operations.total() <= LAUNCHES[name] * plain.operations.total()

@@ -280,24 +280,24 @@ def named(caplog):
     return ", ".join(record.args[0] for record in caplog.records if record.name == "noisebatch")
 
 
-def assert_read_exactly(model, loss_fn=cross_entropy, **options):
+def assert_read_exactly(model, loss_fn=cross_entropy, device="cpu", **options):
     for count in (N, 7, N):  # the second does not divide, and meets a plan made for the first
         x, y = torch.randn(count, N, N), torch.randint(N, (count, N))
-        expected = oracle.loop(model, loss_fn, x, y, 2)
-        model.zero_grad()
-        oracle.assert_matches(measure_noise(model, loss_fn, x, y, 2, **options), expected)
+        expected = oracle.loop(model.cpu(), loss_fn, x, y, 2)
+        model.to(device).zero_grad()
+        reading = measure_noise(model, loss_fn, x.to(device), y.to(device), 2, **options)
+        oracle.assert_matches(reading, expected)
         oracle.assert_gradient(model, expected.mean)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_model(case):
-    assert_read_exactly(CASES[case](), engine="one_pass")
+def test_model(case, device):
+    assert_read_exactly(CASES[case](), device=device, engine="one_pass")
 
 
 @pytest.mark.parametrize("case", ["tied", "parametrized", "routed rows", "overlapping views"])
-def test_weights_too_large_to_hold_all_their_shares(case, monkeypatch):
-    monkeypatch.setattr("noisebatch.noise.shares.BLOCK_ELEMENTS", 20)
-    assert_read_exactly(CASES[case](), engine="one_pass")
+def test_weights_too_large_to_hold_all_their_shares(case, device, small_blocks):
+    assert_read_exactly(CASES[case](), device=device, engine="one_pass")
 
 
 @pytest.mark.parametrize("case", UNREAD)

@@ -1,11 +1,13 @@
 """Two real gloo processes on loopback."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import own
 import psutil
@@ -24,6 +26,9 @@ from noisebatch.tensors.ranks import Ranks
 DDP = "device=ddp device.accelerator=cpu"
 DIGITS = "model.widths=[4] model.hidden=8 data.crop=1 data.flip=true controller.C=3"
 COUPLED = f"{PLANE} +model.batch_norm=true +model.dropout=0.2 data.workers=1 controller.C=16"
+BRANCHING = f"{PLANE} model._target_=own.Branching optimizer.weight_decay=0.1 budget.steps=25"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 COMMAND = [sys.executable, "-m", "noisebatch.train", "progress_bar=false"]
 
 
@@ -41,8 +46,10 @@ def assert_close_runs(run, expected):
         f"{DIGITS} budget.samples=2001 loss._target_=torch.nn.CrossEntropyLoss "
         "+loss.weight=[1,2,3,1,1,1,9,1,1,1] device.chunk_size=32 optimizer=sam",
         f"{PLANE} optimizer=svrg controller.C=8 penalty.l2=0.01 budget.steps=25",
+        f"{BRANCHING} controller.C=8",
+        f"{BRANCHING} controller.C=8 +model.reentrant=true",
     ],
-    ids=["weighted chunks", "svrg"],
+    ids=["weighted chunks", "svrg", "unused layers", "reentrant and sparse"],
 )
 def test_two_ranks_match_one_process(train, settings):
     settings += " device.precision=64"
@@ -86,6 +93,56 @@ def test_a_killed_rank_ends_the_run_and_it_resumes(train, tmp_path):
     assert "rank 1 was ended by SIGKILL" in message
     assert not any(rank.is_running() for rank in ranks)
     train(f"resume={killed.folder}", folder=killed.folder).assert_same_run_as(train(settings))
+
+
+def test_torchrun_matches_one_process_in_one_folder_and_survives_a_killed_rank(train, tmp_path):
+    settings = f"{DIGITS} budget.steps=150 checkpoint.every_steps=7 device.precision=64 device=cpu"
+    agent = subprocess.Popen([*TORCHRUN, "--max-restarts=2", *COMMAND[1:], *settings.split()])
+    while agent.poll() is None and not any(
+        table.read_text().count("\n") > 20 for table in tmp_path.glob("outputs/*/metrics.csv")
+    ):
+        time.sleep(0.01)
+    ranks = psutil.Process(agent.pid).children()
+    next(rank for rank in ranks if rank.environ()["RANK"] == "1").kill()
+    assert agent.wait(200) == 0
+    (folder,) = (tmp_path / "outputs").iterdir()
+    assert_close_runs(Outcome(folder), train(settings))
+
+
+def test_sruns_tasks_are_ranks_and_a_requeued_job_goes_on(train, tmp_path):
+    settings = f"{PLANE} budget.steps=30 device.precision=64 loss._target_=own.SignallingLoss"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        step = {"MASTER_PORT": str(free.getsockname()[1]), "SLURM_NODELIST": "127.0.0.1"}
+    step |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_NODEID": "0"}
+
+    def srun(*own_variables):
+        tasks = [
+            subprocess.Popen(
+                [*COMMAND, *DDP.split(), *settings.split()],
+                env=os.environ | step | {"SLURM_JOB_ID": "7", "SLURM_LOCALID": str(task)} | own,
+            )
+            for task, own in enumerate(own_variables)
+        ]
+        return [task.wait(200) for task in tasks]
+
+    assert srun({}, {"SEND": "SIGTERM:15"}) == [128 + signal.SIGTERM] * 2
+    assert srun(*[{"SLURM_RESTART_COUNT": "1"}] * 2) == [0, 0]
+    (folder,) = (tmp_path / "outputs").iterdir()
+    assert_close_runs(Outcome(folder), train(settings))
+
+
+def test_a_step_sends_its_buckets_early_and_one_message(tmp_path):
+    script, benchmarks = Path(own.__file__).with_name("own_counted_ddp.py"), "../../benchmarks"
+    settings = "device=cpu model=mlp model.widths=[600,600,600] device.chunk_size=16 noise.every=2"
+    output = subprocess.check_output(
+        [*TORCHRUN, script, *settings.split(), "budget.steps=8", "evaluation.times=1"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(script.parent / benchmarks)},
+    )
+    steps = json.loads(output.splitlines()[-1])[2:-2]
+    assert [step["sent"] for step in steps] == [["bucket", "bucket", "all_reduce"]] * 4
+    assert [len(step["waits"]) for step in steps] == [1, 0, 1, 0]
+    assert all(step["overlaps"] for step in steps)
 
 
 def test_batch_norm_buffers_stay_in_step_and_validation_counts_each_example_once(train):

@@ -6,6 +6,7 @@ import signal
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 
@@ -210,3 +211,19 @@ class FirstToken(nn.Module):
 def records():
     x, y = signs().tensors
     return [{"x": x[i], "sign": int(y[i]), "note": f"row {i}"} for i in range(len(y))]
+
+
+class Branching(Net):
+    """One layer is never used, one only by some examples, and one may be checkpointed."""
+
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.reentrant = reentrant
+        self.spare, self.rare, self.table = nn.Linear(1, 1), nn.Linear(1, 1), nn.Embedding(2, 1)
+        self.table.sparse = reentrant
+
+    def forward(self, x):
+        hidden, rare = self[2](self[0](x)), x[:, 0] > 2.3
+        y = checkpoint(self[4], hidden, use_reentrant=True) if self.reentrant else self[4](hidden)
+        y = y + self.table(rare.long())
+        return torch.where(rare[:, None], self.rare(y), y) if rare.any() else y

@@ -99,7 +99,7 @@ class NoiseMeter:
             example_weights: each example's weight in the loss, for a variance weighted alike.
             batch_axis: the batch's example axis, if it is known.
         """
-        inventory, planner = self._inventory_of(model, among), self.planner
+        inventory, planner = self.meet(model, among), self.planner
         form, counts = planner.readings_of(batch, batch_axis)
         coupled = inventory.has_batch_statistics or planner.mixes_examples
         # Whole passes are independent whatever the loss, and need no taps.
@@ -189,7 +189,7 @@ class NoiseMeter:
 
     def take_gradients(self, model: nn.Module, rows: Mapping[Tensor, Tensor], size: int) -> None:
         """In place of watching: take the stacked micro-batch gradients of `size` examples."""
-        parameters = self._inventory_of(model, rows.keys()).parameters
+        parameters = self.meet(model, rows.keys()).parameters
         norms = torch.stack([row_norms(rows[p]) for p in parameters])
         count, squares = norms.shape[1], norms.square().mean(1).repeat(3)
         self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan, 0)
@@ -223,8 +223,8 @@ class NoiseMeter:
         self._is_one_pass = is_whole_step and self._tally is None
         self._tally = tally if self._tally is None else tally + self._tally
 
-    def _inventory_of(self, model: nn.Module, among: Collection[Tensor] | None) -> Inventory:
-        """The trained parameters may change between steps."""
+    def meet(self, model: nn.Module, among: Collection[Tensor] | None = None) -> Inventory:
+        """Take stock of the model, as `watch` does. A resumed meter needs it for unwatched steps."""
         if self._inventory is None or self._tally is None:
             trained = trained_parameters(model, among)
             if self._inventory is None or not self._inventory.serves(trained):

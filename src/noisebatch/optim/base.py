@@ -32,12 +32,17 @@ class Batches:
 
 def can_fuse(parameter: Tensor, *others: Tensor | None) -> bool:
     """Whether torch's fused kernels apply. They pair numbers by their place in memory."""
-    alike = all(
-        each is None or (not each.is_sparse and each.stride() == parameter.stride())
-        for each in (parameter.grad, *others)
-    )
+    alike = all(each is None or _lies_as(each, parameter) for each in (parameter.grad, *others))
     has_kernel = parameter.is_cuda or (parameter.is_cpu and parameter.element_size() >= 4)
     return alike and has_kernel and parameter.is_floating_point()
+
+
+def _lies_as(tensor: Tensor, other: Tensor) -> bool:
+    if tensor.is_sparse:
+        return False
+    ours, theirs = tensor.stride(), other.stride()
+    axes = zip(tensor.shape, ours, theirs, strict=True)
+    return ours == theirs or all(size == 1 or a == b for size, a, b in axes)
 
 
 class GradientOptimizer(Optimizer):

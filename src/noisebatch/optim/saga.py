@@ -15,6 +15,7 @@ from noisebatch.optim.base import Batches
 from noisebatch.optim.sgd import SGD
 from noisebatch.optim.source import Closure, Source
 from noisebatch.tensors.device import free_memory
+from noisebatch.tensors.transfer import constant, upload
 
 SMALLEST_DEFAULT_BLOCK = 16
 
@@ -91,16 +92,19 @@ class SAGA(SGD):
         self._allocate(count)
         # These weights make the loss a plain mean over blocks, though the last may be short.
         sizes = [min(self.block_size, self.examples - b * self.block_size) for b in found.blocks]
-        weights = torch.tensor(sizes, dtype=torch.float64) * count / self.examples
+        weights = tuple(size * count / self.examples for size in sizes)
         slots = {block: slot for slot, block in enumerate(found.blocks)}  # a block may come twice
-        changes, means = {}, {}
+        places = torch.tensor([*found.blocks, *slots, *slots.values()])
+        blocks, distinct, latest = upload(places, next(iter(found.gradients)).device).split(
+            [len(sizes), len(slots), len(slots)]
+        )
+        last, changes, means = latest if len(slots) < len(sizes) else slice(None), {}, {}
         for parameter, gradients in found.gradients.items():
             table = self.state[parameter]["table"]
-            gradients = gradients * weights.to(gradients).view(-1, *[1] * parameter.ndim)
-            changes[parameter] = gradients - table[found.blocks]
+            gradients = gradients * constant(weights, gradients).view(-1, *[1] * parameter.ndim)
+            changes[parameter] = gradients - table[blocks]
             means[parameter] = self.state[parameter]["mean"]
-            last = list(slots.values()) if len(slots) < len(sizes) else slice(None)
-            table[list(slots)] = gradients[last]
+            table[distinct] = gradients[last]
             self.state[parameter]["mean"] = means[parameter].add(
                 changes[parameter][last].sum(0), alpha=1 / count
             )

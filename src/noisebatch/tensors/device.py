@@ -1,5 +1,6 @@
 """What a device has and does: its memory, its queue, its precision and its loss scale."""
 
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -21,6 +22,23 @@ def synchronize(device: torch.device) -> None:
     """Wait for the device, so that a clock counts its work."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()
+
+
+class _QueuedMoment:
+    """When a GPU gets to this point in its queue. Subtract two for the seconds between."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.event = torch.cuda.Event(enable_timing=True)
+        self.event.record(torch.cuda.current_stream(device))
+
+    def __sub__(self, earlier: "_QueuedMoment") -> float:
+        self.event.synchronize()
+        return float(earlier.event.elapsed_time(self.event)) / 1000
+
+
+def now(device: torch.device) -> Any:
+    """A moment in the device's work, noted without a wait."""
+    return _QueuedMoment(device) if device.type == "cuda" else time.perf_counter()
 
 
 def host_memory() -> int:

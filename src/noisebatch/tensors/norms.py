@@ -12,7 +12,7 @@ from noisebatch.tensors.device import on_host
 from noisebatch.tensors.private import norm_of_each
 
 _WIDE = frozenset([torch.float32, torch.float64, torch.complex64, torch.complex128])
-TINY = 1 << 14  # numbers
+TINY, SMALL_ON_ACCELERATORS = 1 << 14, 1 << 22  # numbers
 LONG_SUM = 1 << 16  # a running float32 sum of more squares than this loses digits
 
 
@@ -32,7 +32,7 @@ def wide_sum(tensor: Tensor, dims: int | tuple[int, ...]) -> Tensor:
 
 def small_size(beside: Tensor) -> int:
     """Up to this many numbers, a call costs more than its arithmetic."""
-    return TINY if on_host(beside) else 1 << 22
+    return TINY if on_host(beside) else SMALL_ON_ACCELERATORS
 
 
 def flatten_rows(stacked: Tensor) -> Tensor:

@@ -119,6 +119,7 @@ class Learner(LightningModule):
     def on_fit_start(self) -> None:
         """Rehearse a step, now that the model has its device and its precision."""
         self.data.serve(self.device)
+        self.resizer.meter.meet(self.model)
         precision = self.trainer.precision_plugin
         with precision.forward_context():
             plan = rehearse(self.model, self.task, self.resizer, self.chunk_size, self._saved_chunk)

@@ -193,10 +193,8 @@ class Objective:
                 planner.search(model, loss, [batch.size], seen.interceptor.caches.values())
             seen.listen(blocks, take_shares=True)
             backward(loss)
-            found = {parameter: seen.formed_shares(parameter) for parameter in parameters}
-        stacked = {parameter: rows for parameter, rows in found.items() if rows is not None}
-        if len(stacked) < len(parameters):
-            return None
+            if (stacked := seen.formed_shares()) is None:
+                return None
         factors = tuple(batch.size / size for size in blocks.sizes)
         watchers.show(outputs, batch.targets)
         self.grad_evals += batch.size

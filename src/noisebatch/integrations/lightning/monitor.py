@@ -27,7 +27,7 @@ from noisebatch.formats.migrations import FORMAT, current_noise_state
 from noisebatch.integrations.pace import Pace
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
-from noisebatch.tensors.device import Scale, loss_scale
+from noisebatch.tensors.device import Scale, loss_scale, now
 from noisebatch.tensors.nested import tensors_in
 from noisebatch.tensors.ranks import Ranks
 
@@ -109,6 +109,10 @@ class NoiseMonitor(Callback):
         if sum(isinstance(other, NoiseMonitor) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("use one of NoiseMonitor and AdaptiveBatch; both log the same figures")
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.decider.steps:
+            self.meter.meet(pl_module, _optimized(trainer))
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.recommendation is not None:
             rank_zero_info(f"noisebatch recommends {self.recommendation}.")
@@ -125,17 +129,16 @@ class NoiseMonitor(Callback):
                 "pad them into tensors in the loader's collate_fn"
             )
         if self._pace is not None:
-            self._pace.resume()
+            self._pace.resume(now(pl_module.device))
         self.decider.serve(self._job(trainer))
         self._scale, self._is_read = loss_scale(self._scaler, pl_module.device), False
         if not (self._pace or self.decider).measuring:
             return
-        optimized = [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
         watching = self.meter.watch(
             pl_module,
             batch,
             partial(self._rerun, trainer, pl_module, batch_idx),
-            among=optimized,
+            among=_optimized(trainer),
             alone=self._batches_in_step(trainer) == 1,
             example_weights=self.weights and self.weights(batch),
             batch_axis=self.batch_axis,
@@ -162,9 +165,9 @@ class NoiseMonitor(Callback):
             self._on_window_end()
             self._log(trainer)
             if self._pace is not None:
-                self._pace.end_step(_ranks(trainer).largest)
+                self._pace.end_step(now(pl_module.device), _ranks(trainer).largest)
         elif self._pace is not None:
-            self._pace.pause()
+            self._pace.pause(now(pl_module.device))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_pass()
@@ -240,6 +243,10 @@ class NoiseMonitor(Callback):
         loss = output["loss"] if isinstance(output, Mapping) else output
         if loss is not None:
             yield loss * self._scale
+
+
+def _optimized(trainer: Trainer) -> list[Tensor]:
+    return [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
 
 
 def _ranks(trainer: Trainer) -> Ranks:

@@ -99,19 +99,28 @@ class OnePass:
             self._settle(*self._pieces.popitem())
         self._entries.clear()
 
-    def formed_shares(self, parameter: Tensor) -> Tensor | None:
-        """All shares of a `repeated` parameter, stacked. None if they are not all its gradient."""
+    def formed_shares(self) -> dict[Tensor, Tensor] | None:
+        """Each parameter's shares, stacked, where all are `repeated`. None if any is incomplete."""
+        stacks, complete = {}, []
+        for parameter in self._inventory.parameters:
+            gradient = self._pieces.pop(parameter, None)
+            if (stacked := self._formed(parameter, gradient)) is None:
+                return None
+            stacks[parameter] = stacked.to(parameter.dtype)
+            if gradient is not None:
+                complete.append(norm(stacked.sum(0) - gradient) <= MISMATCH * norm(stacked))
+        return stacks if not complete or torch.stack(complete).all() else None
+
+    def _formed(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
         count, entries = len(self.split), self._entries.pop(parameter, [])
-        if (gradient := self._pieces.pop(parameter, None)) is None:
+        if gradient is None:
             return parameter.new_zeros(count, *parameter.shape)
         if count == 1:
-            return gradient.to_dense()[None].to(parameter.dtype)
+            return gradient.to_dense()[None]
         if not entries or any(isinstance(entry.shares, Reduced) for entry in entries):
             return None
         first, *others = (of_whole(parameter, e).shares.block(slice(0, count)) for e in entries)
-        stacked = sum(others, first)
-        is_all = norm(stacked.sum(0) - gradient) <= MISMATCH * norm(stacked)
-        return stacked.to(parameter.dtype) if is_all else None
+        return sum(others, widen(first))
 
     def hear(self, tap: Tap, inputs: Tensor | None, grads: Tensor) -> Mapping[str, Tensor]:
         layout, split, row_dims = self._layout_of(tap), self.split, len(tap.row_shape)
