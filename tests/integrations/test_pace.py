@@ -7,16 +7,16 @@ from noisebatch.integrations.pace import BUDGET, FIRST_READINGS, Pace
 
 @pytest.mark.parametrize("cost", [1.0, 1.05, 1.4, 4.0])
 def test_measuring_takes_its_budget_whatever_it_costs(cost):
-    now, measured = [0.0], []
-    pace = Pace(lambda: now[0])
+    now, measured = 0.0, []
+    pace = Pace()
     for step in range(5000):
         measured.append(pace.measuring)
         for _ in range(2):  # accumulated batches, with a wait for data before each
-            now[0] += 100
-            pace.resume()
-            now[0] += 30 * (step == FIRST_READINGS) + (cost if measured[-1] else 1)  # it compiles
-            pace.pause()
-        pace.end_step()
+            now += 100
+            pace.resume(now)
+            now += 30 * (step == FIRST_READINGS) + (cost if measured[-1] else 1)  # it compiles
+            pace.pause(now)
+        pace.end_step(now)
     assert all(measured[:FIRST_READINGS])
     part = sum(measured[100:]) / len(measured[100:])
     assert part * (cost - 1) <= BUDGET * 1.05
@@ -24,10 +24,10 @@ def test_measuring_takes_its_budget_whatever_it_costs(cost):
 
 
 def test_a_job_of_tiny_steps_starts_with_many_readings():
-    now = [0.0]
-    pace = Pace(lambda: now[0])
+    now = 0.0
+    pace = Pace()
     for _ in range(100):
         assert pace.measuring
-        pace.resume()
-        now[0] += 0.002
-        pace.end_step()
+        pace.resume(now)
+        now += 0.002
+        pace.end_step(now)

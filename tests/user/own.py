@@ -224,6 +224,7 @@ class Branching(Net):
 
     def forward(self, x):
         hidden, rare = self[2](self[0](x)), x[:, 0] > 2.3
-        y = checkpoint(self[4], hidden, use_reentrant=True) if self.reentrant else self[4](hidden)
+        nests = self.reentrant and self.training
+        y = checkpoint(self[4], hidden, use_reentrant=True) if nests else self[4](hidden)
         y = y + self.table(rare.long())
         return torch.where(rare[:, None], self.rare(y), y) if rare.any() else y

@@ -224,7 +224,7 @@ class NoiseMeter:
         self._tally = tally if self._tally is None else tally + self._tally
 
     def meet(self, model: nn.Module, among: Collection[Tensor] | None = None) -> Inventory:
-        """Take stock of the model, as `watch` does. A resumed meter needs it for unwatched steps."""
+        """Take stock of the model, as `watch` does. After a resume, unwatched steps need it."""
         if self._inventory is None or self._tally is None:
             trained = trained_parameters(model, among)
             if self._inventory is None or not self._inventory.serves(trained):

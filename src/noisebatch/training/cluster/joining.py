@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import time
+import uuid
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from noisebatch.config.build import Settings
 from noisebatch.config.startup import preload
@@ -12,6 +15,7 @@ from noisebatch.formats.files import atomic_write
 from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.working_dir import working_in
 
+POLL = 0.002  # seconds
 MARKS = ".hydra/launch"  # in a run folder: what tells a restarted launch that the run is its own
 
 
@@ -38,7 +42,10 @@ def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | 
     os.environ["NODE_RANK"] = str(ranks.index // local)
     device = _spread(settings["device"], count, local, is_new=overrides is not None)
     on_gpus = device["accelerator"] != "cpu" and cuda.is_available()
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
+    store, *_ = next(distributed.rendezvous("env://", ranks.index, count))
+    store = distributed.PrefixStore(_agree_on_a_word(store, ranks.index, count), store)
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    distributed.init_process_group(backend, store=store, rank=ranks.index, world_size=count)
     earlier = _earlier_attempt(folder, overrides) if ranks.leads and overrides is not None else None
     folder, earlier = ranks.gather_objects((folder, earlier))[0]
     if earlier is not None:
@@ -51,6 +58,21 @@ def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | 
             with atomic_write(folder.path / MARKS) as file:
                 file.write(" ".join(_marks(overrides).values()).encode())
         return train(settings | {"device": device}, folder, overrides, ranks)
+
+
+def _agree_on_a_word(store: Any, rank: int, count: int) -> str:
+    """A new one. torchrun's store outlives a restart, with the addresses of the dead in it."""
+    word = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", word)
+        word = store.get(f"answer/{word}").decode()
+        store.set(f"{word}/{rank}", "")
+        return word
+    for other in range(1, count):
+        while not store.check([f"{word}/{other}"]):
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", word)
+            time.sleep(POLL)
+    return word
 
 
 def _from_slurm() -> dict[str, str]:
