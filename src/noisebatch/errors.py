@@ -35,7 +35,7 @@ class Stopped(SystemExit):
         super().__init__(128 + signal)
         self.message, self.signal = message, signal
 
-    def __reduce__(self) -> tuple[type["Stopped"], tuple[str, int]]:
+    def __reduce__(self) -> tuple[type[Stopped], tuple[str, int]]:
         return Stopped, (self.message, self.signal)
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 from noisebatch.config.startup import preload
 from noisebatch.errors import InputError, NoisebatchError, naming_memory_errors, showing_warnings
 from noisebatch.formats.files import atomic_write
+lazy from noisebatch.prediction.files import read_inputs
+lazy from noisebatch.prediction.model import load_model
+lazy from noisebatch.prediction.output import write_predictions
 
 READING: dict[str, dict[str, object]] = {
     "data.decimal": {"point": "point", "comma": "comma"},
@@ -51,11 +54,7 @@ def _predict(args: argparse.Namespace) -> None:
     paths, changes = [Path(w) for w in args.inputs if w not in words], _reading_settings(words)
     if not paths:
         raise InputError("name a file or a folder to predict")
-    # Imported here so that --help does not wait for torch.
     preload("noisebatch.prediction.output")
-    from noisebatch.prediction.files import read_inputs
-    from noisebatch.prediction.model import load_model
-    from noisebatch.prediction.output import write_predictions
 
     model = load_model(args.run, args.weights)
     if args.out and args.out.exists():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from noisebatch.config.startup import preload
 from noisebatch.errors import InputError
+lazy from noisebatch.reporting import compact_table, write_report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,9 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     out = args.out or (args.folders[0] if len(args.folders) == 1 else Path("outputs")) / "report"
 
-    # Imported here so that --help does not wait for pandas and Matplotlib.
     preload("noisebatch.reporting")
-    from noisebatch.reporting import compact_table, write_report
 
     try:
         report = write_report(args.folders, out)

@@ -3,16 +3,17 @@
 import hydra
 from omegaconf import DictConfig
 
-from noisebatch.config.build import CONF
+from noisebatch.config.build import ANY_TARGET, CONF
 from noisebatch.config.check import checked_settings
 from noisebatch.config.command_line import hydra_job, run_command
 from noisebatch.config.startup import preload
 from noisebatch.config.store import register
+lazy from noisebatch.linear.run import fit_file
 
 register()
 
 
-@hydra.main(config_path=str(CONF), config_name="solve", version_base="1.3")
+@hydra.main(config_path=str(CONF), config_name="solve", execution_whitelist=ANY_TARGET)
 def main(config: DictConfig) -> float:
     """Returns the objective."""
     with hydra_job() as (folder, overrides):
@@ -20,7 +21,6 @@ def main(config: DictConfig) -> float:
         with folder.claimed(new=True):
             # Numba and scikit-learn take a second to import, so they wait for sound settings.
             preload("noisebatch.linear.run")
-            from noisebatch.linear.run import fit_file
 
             return fit_file(settings, folder, overrides)
 

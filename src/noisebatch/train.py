@@ -8,7 +8,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from noisebatch.config.build import CONF
+from noisebatch.config.build import ANY_TARGET, CONF
 from noisebatch.config.check import resumed_settings, training_settings
 from noisebatch.config.command_line import hydra_job, run_command
 from noisebatch.config.startup import preload
@@ -18,11 +18,12 @@ from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.working_dir import working_in
 from noisebatch.training.cluster.joining import is_launched, train_as_rank
 from noisebatch.training.cluster.launch import node_rank, train_on_ranks
+lazy from noisebatch.training.run import train
 
 register()
 
 
-@hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+@hydra.main(config_path=str(CONF), config_name="config", execution_whitelist=ANY_TARGET)
 def main(config: DictConfig) -> float:
     """Returns the final validation loss, for Hydra's sweepers to minimise."""
     with hydra_job() as (folder, overrides):
@@ -48,7 +49,6 @@ def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
             return train_on_ranks(settings, folder, overrides if new else None)
         # Importing torch takes seconds, so it waits until the settings are known to be sound.
         preload("noisebatch.training.run")
-        from noisebatch.training.run import train
 
         return train(settings, folder, overrides if new else None)
 

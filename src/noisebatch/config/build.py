@@ -8,11 +8,13 @@ from typing import Any
 
 import yaml
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import UNSAFE_DISABLE_EXECUTION_CHECKS, instantiate
 
 from noisebatch.errors import InputError, NoisebatchError
 
 Settings = dict[str, Any]
+# A config is its user's code: `_target_` may name any function, and that may return any model.
+ANY_TARGET = UNSAFE_DISABLE_EXECUTION_CHECKS
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the folder inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
@@ -39,7 +41,9 @@ def factory(node: Settings, key: str, skip: Collection[str] = ()) -> Any:
         if arguments["_target_"] is None:
             raise InputError(f"{key}={node['name']} does not exist in this noisebatch")
     try:
-        return instantiate(arguments, _partial_=True, _convert_="all")
+        return instantiate(
+            arguments, _partial_=True, _convert_="all", _execution_whitelist_=ANY_TARGET
+        )
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

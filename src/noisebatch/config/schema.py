@@ -13,7 +13,7 @@ class Setting(NamedTuple):
     requirement: errors.Requirement | None = None
 
     @property
-    def or_null(self) -> "Setting":
+    def or_null(self) -> Setting:
         return self._replace(kind=self.kind | None)
 
 

@@ -1,6 +1,8 @@
 """The entry points' slow imports."""
 
+import atexit
 import gc
+import os
 from functools import cache
 from importlib import import_module
 
@@ -17,3 +19,5 @@ def preload(module: str) -> None:
         gc.freeze()
     finally:
         gc.enable()
+    # Once Python has ended, Triton's bindings would list what was left alone as leaks.
+    atexit.register(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)

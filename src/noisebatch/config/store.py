@@ -42,7 +42,7 @@ def register() -> None:
 
     Under `hydra/`, `--help` does not offer the schemas. A controller's schema is its own fields.
     """
-    OmegaConf.register_new_resolver("if_in", _choose, replace=True)
+    OmegaConf.register_resolver("if_in", _choose, replace=True)
     kinds = [_dataclass(name, schema) for name, schema in SCHEMAS.items()]
     for name in (name for name in vars(control) if name.endswith("Controller")):
         own = [f for f in fields(getattr(control, name)) if f.name not in ("micro_batch", "unit")]

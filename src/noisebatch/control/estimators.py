@@ -29,7 +29,7 @@ class MovingAverages(NamedTuple):
         """Infinite while noise dominates; NaN while nothing is known."""
         return noise_ratio(self.mean_variance, self.mean_signal)
 
-    def update(self, reading: Reading) -> "MovingAverages":
+    def update(self, reading: Reading) -> MovingAverages:
         if not reading.is_finite:
             return self
         kept = self.smoothing
@@ -66,7 +66,7 @@ class KalmanFilter(NamedTuple):
             return math.nan
         return 1 / max(self.inverse, CAUTION * math.sqrt(self.state_variance))
 
-    def update(self, reading: Reading) -> "KalmanFilter":
+    def update(self, reading: Reading) -> KalmanFilter:
         if not is_informative(reading):
             return self
         variance, sampling = recent_variance(self.recent_variance, reading), 1 / reading.batch_size

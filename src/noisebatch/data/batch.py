@@ -18,5 +18,5 @@ class Batch(NamedTuple):
     def size(self) -> int:
         return len(self.ids)
 
-    def rows(self, index: slice | Tensor) -> "Batch":
+    def rows(self, index: slice | Tensor) -> Batch:
         return cast("Batch", map_tensors(lambda tensor: tensor[index], self))

@@ -35,7 +35,7 @@ class MemorySplit:
         rows = upload(self.members[own := torch.from_numpy(ids)], self.targets.device)
         return Batch(self._inputs_at(rows), self.targets.index_select(0, rows), own)
 
-    def on(self, device: torch.device) -> "MemorySplit":
+    def on(self, device: torch.device) -> MemorySplit:
         """A copy of its examples on the device, if they are plain tensors and leave it room."""
         if not isinstance(self.inputs, Tensor) or self.inputs.device == device:
             return self
@@ -51,7 +51,7 @@ class MemorySplit:
     def _inputs_at(self, rows: Tensor) -> Any:
         return self.inputs.index_select(0, rows)
 
-    def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> "DirectReader":
+    def reader(self, order: Order, position: int, ranks: Ranks = ALONE) -> DirectReader:
         return DirectReader(lambda _, ids: self.fetch(ids), order, position, ranks)
 
     def batches(self, size: int, ranks: Ranks = ALONE) -> Iterator[Batch]:

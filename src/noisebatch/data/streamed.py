@@ -130,7 +130,7 @@ class StreamedSplit(Dataset[Batch]):
             examples = [self.dataset[row] for row in self.members[ids].tolist()]
             return self.collate(examples, torch.from_numpy(ids))
 
-    def part(self, ids: Ids) -> "StreamedSplit":
+    def part(self, ids: Ids) -> StreamedSplit:
         return StreamedSplit(
             self.dataset, self.members[ids], self.workers, "", self.parcel, self.collate
         )

@@ -98,7 +98,7 @@ def read_features(
     return csr_array(file.rows)[:, first_index:], file.line_numbers
 
 
-def _check_indices(training: "_File", held_out: "_File") -> None:
+def _check_indices(training: _File, held_out: _File) -> None:
     """Refuse a pair of files of which one counts its features from 0, and the other from 1."""
     expected = training.rows_with_index_0 * len(held_out.labels) / len(training.labels)
     shifted = held_out.rows.shape[1] == training.rows.shape[1] + 1

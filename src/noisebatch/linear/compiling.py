@@ -38,26 +38,28 @@ class _Notice(event.Listener):
 event.register("numba:compile", _Notice())
 
 
-def _compiled(function: Function, *liberties: str, **options: Any) -> Function:
+def _compiled[Function: Callable[..., Any]](
+    function: Function, *liberties: str, **options: Any
+) -> Function:
     # Counting references would cost more than a sparse step. Without it, kernels cannot allocate.
     options |= {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(Function, njit(fastmath={"contract", "nsz", *liberties}, **options)(function))
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     return _compiled(function, cache=True, nogil=True)
 
 
-def summing_kernel(function: Function) -> Function:
+def summing_kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Its sums may be reordered into vector instructions, which only pays for long sums."""
     return _compiled(function, "reassoc", cache=True, nogil=True)
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A part of kernels."""
     return _compiled(function, forceinline=True, no_cpython_wrapper=True)
 
 
-def called(function: Function) -> Function:
+def called[Function: Callable[..., Any]](function: Function) -> Function:
     """A part of kernels that is seldom needed."""
     return _compiled(function, no_cpython_wrapper=True)

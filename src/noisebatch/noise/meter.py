@@ -203,7 +203,7 @@ class NoiseMeter:
             return min(self.micro_batch, math.ceil(examples / 2))
         return min(self.micro_batch, examples)
 
-    def for_rehearsal(self) -> "NoiseMeter":
+    def for_rehearsal(self) -> NoiseMeter:
         """A meter for a tiny batch. This one keeps what it learns of the model."""
         twin = NoiseMeter(2, self.engine)
         twin.planner, twin.unread, twin._repeated = self.planner, self.unread, self._repeated

@@ -45,7 +45,7 @@ class Reading:
     signal: float
     batch_size: int
     micro_batches: int
-    layers: Mapping[str, "Reading"] = field(default_factory=dict, repr=False)
+    layers: Mapping[str, Reading] = field(default_factory=dict, repr=False)
     loss: float = math.nan
     curvature: Curvature | None = field(default=None, repr=False)
 

@@ -169,7 +169,7 @@ class LookedUpRows:
         slots = torch.searchsorted(ids.sort(1).values, ids)
         return row_norms(_add_rows(slots, self.grads, ids.shape[1]))
 
-    def as_one(self) -> "LookedUpRows":
+    def as_one(self) -> LookedUpRows:
         """The total, as the share of a single micro-batch."""
         return LookedUpRows(
             self.ids.reshape(1, -1), self.grads.flatten(0, 1)[None], self.vocabulary

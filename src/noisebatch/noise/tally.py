@@ -34,11 +34,11 @@ class Tally:
     totals: Tensor
 
     @classmethod
-    def of(cls, squares: Tensor, *totals: Any) -> "Tally":
+    def of(cls, squares: Tensor, *totals: Any) -> Tally:
         parts = [t.to(squares) if isinstance(t, Tensor) else constant(t, squares) for t in totals]
         return cls(squares, torch.stack(parts))
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: Tally) -> Tally:
         squares, totals = other.squares.to(self.squares), other.totals.to(self.totals)
         return Tally(self.squares + squares, self.totals + totals)
 
@@ -71,7 +71,7 @@ class Sums:
         norms: Sequence[list[float]],
         divisor: float | None,
         penalized: Container[int],
-    ) -> "Sums":
+    ) -> Sums:
         """From a tally's numbers, and the norms of the two mean gradients.
 
         Args:

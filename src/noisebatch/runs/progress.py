@@ -8,7 +8,7 @@ from tqdm import tqdm
 LOG_FILE_INTERVAL = 10  # seconds between updates when the output is not a terminal
 
 
-def progress_bar(text: str, **options: Any) -> "tqdm[Any]":
+def progress_bar(text: str, **options: Any) -> tqdm[Any]:
     """A bar from 0 to 1, followed by `text` in tqdm's format."""
     interval = 0.1 if sys.stderr.isatty() else LOG_FILE_INTERVAL
     form = "{percentage:3.0f}% |{bar}| " + text

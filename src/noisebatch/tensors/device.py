@@ -31,7 +31,7 @@ class _QueuedMoment:
         self.event = torch.cuda.Event(enable_timing=True)
         self.event.record(torch.cuda.current_stream(device))
 
-    def __sub__(self, earlier: "_QueuedMoment") -> float:
+    def __sub__(self, earlier: _QueuedMoment) -> float:
         self.event.synchronize()
         return float(earlier.event.elapsed_time(self.event)) / 1000
 

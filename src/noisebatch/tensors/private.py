@@ -101,7 +101,7 @@ def check_private_names() -> None:
         if sound and layer.bias is layer.extra is marker:
             is_transformed()
             return
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         pass
     raise NoisebatchError(
         f"noisebatch cannot measure with torch {torch.__version__}, whose internals have changed; "

@@ -47,7 +47,7 @@ class Ranks:
     group: Any = None  # torch's process group; None for its default one
 
     @classmethod
-    def of(cls, group: Any) -> "Ranks":
+    def of(cls, group: Any) -> Ranks:
         return cls(distributed.get_rank(group), distributed.get_world_size(group), group)
 
     @property

@@ -28,7 +28,7 @@ class Spent:
     grad_evals: int = 0
     seconds: float = 0.0
 
-    def plus(self, **amounts: Any) -> "Spent":
+    def plus(self, **amounts: Any) -> Spent:
         return replace(self, **{unit: getattr(self, unit) + more for unit, more in amounts.items()})
 
 
@@ -49,7 +49,7 @@ class Budget:
     limits: dict[str, float]
 
     @classmethod
-    def of(cls, settings: dict[str, float | None], population: int | None) -> "Budget":
+    def of(cls, settings: dict[str, float | None], population: int | None) -> Budget:
         limits = {unit: limit for unit, limit in settings.items() if limit is not None}
         if epochs := limits.pop("epochs", None):
             if population is None:

@@ -266,7 +266,7 @@ class Objective:
         for term, _, loss, _ in self._run(terms, pair):
             yield loss * (term.coefficient * self.scale)
 
-    def _run(self, terms: Sequence[Term], pair: tuple[Any, Any]) -> Generator[Any, None, None]:
+    def _run(self, terms: Sequence[Term], pair: tuple[Any, Any]) -> Generator[Any]:
         """Each term, and its `_forward`. Its weights stay in place until the next is asked for."""
         for term in each_term(terms, partial(state_restored, self.model)):
             yield term, *self._forward(*pair)

@@ -48,7 +48,7 @@ class StepMessage:
         self.has_arrived = True
         return self._sent.numbers[len(self._summed) : -1]
 
-    def send(self) -> "StepMessage":
+    def send(self) -> StepMessage:
         self._sent = self._sent or self._ranks.send(self._summed, [self._loss])
         return self
 

@@ -33,7 +33,7 @@ class Folder:
 
     path: Path
     own: list[Entry] = field(default_factory=list)
-    folders: dict[str, "Folder"] = field(default_factory=dict)
+    folders: dict[str, Folder] = field(default_factory=dict)
 
     @property
     def has_images(self) -> bool:
@@ -103,7 +103,7 @@ def _is_image(entry: Entry) -> bool:
         return True
     try:
         Image.open(entry.path).close()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     return True
 

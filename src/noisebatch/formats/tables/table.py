@@ -89,7 +89,7 @@ class Table:
         if absent := [name for name in names if name not in self.frame]:
             raise InputError(setting + no_such_column(self.source, absent[0], self.names))
 
-    def rows(self, kept: NDArray[np.bool_]) -> "Table":
+    def rows(self, kept: NDArray[np.bool_]) -> Table:
         return self if kept.all() else replace(self, frame=self.frame[kept])
 
     def place(self, row: int) -> str:
@@ -104,7 +104,7 @@ class Table:
     def holds_numbers(self, name: str) -> bool:
         return self.frame[name].dtype.kind in "iuf"
 
-    def texts(self, name: str) -> tuple[NDArray[Any], "pd.Series[str]"]:
+    def texts(self, name: str) -> tuple[NDArray[Any], pd.Series[str]]:
         """Each row's index into the column's distinct texts, or −1 where it is missing."""
         column = self.frame[name]
         codes, found = pd.factorize(column if column.dtype != object else column.astype("string"))
@@ -155,6 +155,6 @@ def _by_row(of_texts: NDArray[Any], codes: NDArray[Any], missing: object) -> NDA
     return np.take(np.append(of_texts, np.array(missing)), codes)
 
 
-def _parsed(values: Floats, codes: NDArray[Any], texts: "pd.Series[str]") -> Parsed:
+def _parsed(values: Floats, codes: NDArray[Any], texts: pd.Series[str]) -> Parsed:
     unread = np.isnan(values) & ~texts.str.lower().isin(cells.NO_NUMBER).to_numpy(bool)
     return Parsed(_by_row(values, codes, np.nan), _by_row(unread, codes, False))

@@ -3,7 +3,7 @@
 import pandas as pd
 
 
-def defused(texts: "pd.Series[str]") -> "pd.Series[str]":
+def defused(texts: pd.Series[str]) -> pd.Series[str]:
     """A spreadsheet would run text that starts like a formula; a leading quote keeps it text."""
     formulas = texts.str.match(r"[=+\-@\t\r]", na=False)
     return texts.mask(formulas & ~texts.str.fullmatch(r"-\d+(\.\d+)?", na=False), "'" + texts)

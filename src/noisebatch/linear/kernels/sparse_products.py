@@ -18,7 +18,7 @@ class Csr(NamedTuple):
     values: NDArray[Any]
 
     @classmethod
-    def of(cls, matrix: Any) -> "Csr":
+    def of(cls, matrix: Any) -> Csr:
         """Whatever SciPy's index types, kernels see one, and so are compiled once."""
         columns = np.require(matrix.indices, np.int32, ["C", "W"]).view(np.uint32)
         return cls(

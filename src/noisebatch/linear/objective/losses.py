@@ -61,7 +61,7 @@ class Loss(ABC):
     def __init__(self, targets: Floats) -> None:
         self.targets = np.array(targets, dtype=np.float64)
 
-    def among(self, examples: Integers) -> "Loss":
+    def among(self, examples: Integers) -> Loss:
         return type(self)(self.targets[examples])
 
     @abstractmethod

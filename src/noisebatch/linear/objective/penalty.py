@@ -14,7 +14,7 @@ class Penalty(NamedTuple):
     l1_below: float
 
     @classmethod
-    def of(cls, l2: float, l1: float, positive: bool = False) -> "Penalty":
+    def of(cls, l2: float, l1: float, positive: bool = False) -> Penalty:
         return cls(float(l2), float(l1), math.inf if positive else float(l1))
 
     @property

@@ -35,12 +35,12 @@ class Problem:
         """Weights: a row for each feature, then the intercept, which stays 0 if not fitted."""
         return np.zeros((self.rows.features + 1, self.outputs))
 
-    def at(self, weights: Floats) -> "Point":
+    def at(self, weights: Floats) -> Point:
         if not weights.any():
             return Point(self, weights, np.zeros((self.rows.examples, self.outputs)))
         return Point(self, weights, self.rows.times(weights))
 
-    def among(self, examples: Integers, penalty: Penalty) -> "Problem":
+    def among(self, examples: Integers, penalty: Penalty) -> Problem:
         """The same loss on these examples alone."""
         fractions, rows = self.fractions[examples], rows_of(self.rows.matrix[examples])
         fractions /= fractions.sum()

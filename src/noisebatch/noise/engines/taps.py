@@ -20,7 +20,7 @@ from noisebatch.tensors.private import unintercepted
 
 
 class Listener(Protocol):
-    def hear(self, tap: "Tap", inputs: Tensor | None, grads: Tensor) -> Mapping[str, Tensor]:
+    def hear(self, tap: Tap, inputs: Tensor | None, grads: Tensor) -> Mapping[str, Tensor]:
         """Take the tap's shares. Returns its weights' gradients, if it replaces them."""
 
 

@@ -24,8 +24,8 @@ class Selection:
     source: torch.Size
     index: Tensor
     rows: int
-    earlier: "Selection | None"
-    owners: dict["RowLayout", Tensor] = field(default_factory=dict)
+    earlier: Selection | None
+    owners: dict[RowLayout, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Selected:
     """The axis holds the latest selection, whose source had this layout."""
 
     axis: int
-    source: "RowLayout"
+    source: RowLayout
 
     def fits(self, shape: torch.Size, examples: int, selection: Selection | None) -> bool:
         if selection is None or shape[self.axis : self.axis + 1] != (selection.rows,):
@@ -122,7 +122,7 @@ class BatchLayout:
     axes: tuple[int | None, ...]
 
     @staticmethod
-    def candidates(batch: Any, axis: int | None = None) -> list["BatchLayout"]:
+    def candidates(batch: Any, axis: int | None = None) -> list[BatchLayout]:
         """The readings of a batch that are worth testing, the likeliest first."""
         shapes = [tensor.shape[:2] for tensor in tensors_in(batch)]
         if not any(shapes):

@@ -55,7 +55,7 @@ class Findings:
     def doubt(self) -> tuple[bool, int, bool]:
         return not self.separate_calls, self.objections, not self.is_plain
 
-    def absorb(self, other: "Findings") -> None:
+    def absorb(self, other: Findings) -> None:
         self.layouts = other.layouts | self.layouts
         self.objections += other.objections
         self.separate_calls += other.separate_calls

@@ -27,7 +27,7 @@ class RecurrentCall(NamedTuple):
     batch_first: bool
 
     @classmethod
-    def of(cls, func: Any, args: tuple[Any, ...]) -> "RecurrentCall":
+    def of(cls, func: Any, args: tuple[Any, ...]) -> RecurrentCall:
         if isinstance(args[1], Tensor) and not args[1].is_floating_point():
             args = (*args, False)
         else:

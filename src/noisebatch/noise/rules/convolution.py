@@ -51,7 +51,7 @@ class Convolution(Rule):
             block = _centred(block, sums, _input_means(inputs, weight, given["groups"]))
         return {"weight": formed(block, count, weight), "bias": Stacked(sums)}
 
-    def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> "_Kernel":
+    def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> _Kernel:
         return _Kernel(given, inputs, grads)
 
 
@@ -59,7 +59,7 @@ class Convolution(Rule):
 class TransposedConvolution(Convolution):
     signature = _COMMON | {"output_padding": 0, "groups": 1, "dilation": 1}
 
-    def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> "_Kernel":
+    def kernel(self, given: Arguments, inputs: Tensor, grads: Tensor) -> _Kernel:
         """It is the adjoint of a convolution with the same weight."""
         return _Kernel(given, grads, inputs)
 

@@ -8,12 +8,18 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+lazy from lightning.pytorch.plugins.environments import SLURMEnvironment
+lazy from torch import cuda, distributed
+lazy from torch.distributed.rendezvous import rendezvous
+
 from noisebatch.config.build import Settings
 from noisebatch.config.startup import preload
 from noisebatch.errors import InputError
 from noisebatch.formats.files import atomic_write
 from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.working_dir import working_in
+lazy from noisebatch.tensors.ranks import Ranks
+lazy from noisebatch.training.run import train
 
 POLL = 0.002  # seconds
 MARKS = ".hydra/launch"  # in a run folder: what tells a restarted launch that the run is its own
@@ -30,10 +36,6 @@ def is_launched(device: Settings) -> bool:
 def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | None) -> float:
     """`overrides` is None for a resume. Every rank takes rank 0's folder."""
     preload("noisebatch.training.run")
-    from torch import cuda, distributed
-
-    from noisebatch.tensors.ranks import Ranks
-    from noisebatch.training.run import train
 
     if "RANK" not in os.environ:
         os.environ.update(_from_slurm())
@@ -42,7 +44,7 @@ def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | 
     os.environ["NODE_RANK"] = str(ranks.index // local)
     device = _spread(settings["device"], count, local, is_new=overrides is not None)
     on_gpus = device["accelerator"] != "cpu" and cuda.is_available()
-    store, *_ = next(distributed.rendezvous("env://", ranks.index, count))
+    store, *_ = next(rendezvous("env://", ranks.index, count))
     store = distributed.PrefixStore(_agree_on_a_word(store, ranks.index, count), store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(backend, store=store, rank=ranks.index, world_size=count)
@@ -65,7 +67,7 @@ def _agree_on_a_word(store: Any, rank: int, count: int) -> str:
     word = uuid.uuid4().hex
     if rank:
         store.set(f"asks/{rank}", word)
-        word = store.get(f"answer/{word}").decode()
+        word = str(store.get(f"answer/{word}"), "ascii")
         store.set(f"{word}/{rank}", "")
         return word
     for other in range(1, count):
@@ -77,7 +79,6 @@ def _agree_on_a_word(store: Any, rank: int, count: int) -> str:
 
 def _from_slurm() -> dict[str, str]:
     """srun's variables, under torchrun's names."""
-    from lightning.pytorch.plugins.environments import SLURMEnvironment
 
     tasks, nodes, node, local = (
         int(os.environ[f"SLURM_{name}"])

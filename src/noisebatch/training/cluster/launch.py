@@ -24,6 +24,8 @@ from noisebatch.errors import (
     naming_memory_errors,
 )
 from noisebatch.runs.folder import RunFolder
+lazy from noisebatch.tensors.ranks import Ranks
+lazy from noisebatch.training.run import train
 
 GRACE = 10  # seconds that the other ranks get to end by themselves
 POLL = 0.05
@@ -113,8 +115,6 @@ def _be_a_rank(scratch: Path) -> None:
     outcome: Any
     try:
         preload("noisebatch.training.run")
-        from noisebatch.tensors.ranks import Ranks
-        from noisebatch.training.run import train
 
         index = int(os.environ["NODE_RANK"]) * device["devices"] + local
         ranks = Ranks(index, device["num_nodes"] * device["devices"])

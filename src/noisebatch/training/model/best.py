@@ -31,7 +31,7 @@ class Best:
     weights: Weights | None = None
     waited: int = 0
 
-    def after(self, cost: tuple[float, float], step: int, model: nn.Module) -> "Best":
+    def after(self, cost: tuple[float, float], step: int, model: nn.Module) -> Best:
         if cost < self.cost:
             return Best(cost, step, copy_of_weights(model))
         return Best(self.cost, self.step, self.weights, self.waited + 1)

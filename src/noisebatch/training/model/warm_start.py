@@ -18,7 +18,7 @@ class EarlierRun:
     spec: DataSpec
 
     @classmethod
-    def of(cls, settings: Settings, resumed: RunFolder | None) -> "EarlierRun | None":
+    def of(cls, settings: Settings, resumed: RunFolder | None) -> EarlierRun | None:
         """A run that is `resumed` stands in for the one that it began from, which may be gone."""
         if settings["init_from"] is None:
             return None
