@@ -3,7 +3,7 @@
 # Importing torch takes seconds, so it waits for the first use of a name.
 lazy import noisebatch.control
 lazy import noisebatch.linear
-lazy import noisebatch.optim
+lazy import noisebatch.optim  # noqa: F401
 lazy from noisebatch.integrations.lightning.adaptive import AdaptiveBatch
 lazy from noisebatch.integrations.lightning.monitor import NoiseMonitor
 lazy from noisebatch.integrations.measure import measure_noise

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -44,7 +44,6 @@ class Indexed(Split, Protocol):
         """Some of its examples."""
 
 
-S = TypeVar("S", bound=Split)
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Holdout:
     test_fraction: float = 0.1
     split_seed: int = 0
 
-    def divide(
+    def divide[S: Split](
         self, labels: Ids, part: Callable[[Ids], S], val: S | None = None, test: S | None = None
     ) -> tuple[S, S | None, S | None]:
         """The three splits. `part` makes one from examples; those that are given are kept."""

@@ -6,7 +6,7 @@ in other files call, delete every `__pycache__` under this folder.
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numba import njit
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.integer[Any]]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Notice(event.Listener):

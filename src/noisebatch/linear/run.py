@@ -89,7 +89,7 @@ def _row(record: Record) -> dict[str, float]:
 
 def _summary(model: Any, data: SparseData, shortfall: str | None) -> dict[str, Any]:
     last, metric = _row(model.history_[-1]), "accuracy" if data.classes else "r2"
-    scores = map(model.score, data.rows, data.targets)
+    scores = map(model.score, data.rows, data.targets, strict=True)
     return {
         "format": FORMAT,
         "status": "finished",

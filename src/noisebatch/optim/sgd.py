@@ -37,7 +37,7 @@ class SGD(ProximalMethod):
     def update_all(self, parameters: list[Tensor], group: Group) -> None:
         momentum, rate = group["momentum"], group["lr"]
         velocities = [self._velocity(p) if momentum else None for p in parameters]
-        fused = all(map(can_fuse, parameters, velocities))
+        fused = all(map(can_fuse, parameters, velocities, strict=True))
         sgd(
             parameters, list(map(gradient_of, parameters)), velocities, fused=fused, lr=rate,
             momentum=momentum, weight_decay=group["weight_decay"], dampening=0, nesterov=False,

@@ -40,7 +40,7 @@ def load_configurations(folders: Iterable[str | Path]) -> list[Configuration]:
         repeats[frozenset(own.items())].append((own, run))
     settings = [members[0][0] for members in repeats.values()]
     pools = ([run for _, run in members] for members in repeats.values())
-    configurations = map(Configuration, name_all(settings), settings, pools)
+    configurations = map(Configuration, name_all(settings), settings, pools, strict=True)
     return sorted(configurations, key=_numbers_by_value)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,6 @@ from noisebatch.training.chunks import ChunkPlan
 from noisebatch.training.cluster.reducer import Reducer
 from noisebatch.training.task import Task
 
-T = TypeVar("T")
 Batches = Callable[[], Iterable[Batch]]
 WeightedLoss = tuple[Tensor, Tensor | float]
 
@@ -147,7 +146,7 @@ class Objective:
             divide_each_(gradients, torch.where(weight > 0, weight, 1))
         return loss
 
-    def _within_memory(self, attempt: Callable[[], T], watchers: Watchers) -> T:
+    def _within_memory[T](self, attempt: Callable[[], T], watchers: Watchers) -> T:
         """Halve the chunk until the attempt fits."""
         while True:
             try:

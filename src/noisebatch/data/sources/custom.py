@@ -118,7 +118,7 @@ def _hold_out_of_stream(
             f"data.stream_holdout: the stream has only {first.size} examples, and "
             f"{stream.held_out} are to be held out; lower it"
         )
-    if not all(map(torch.equal, tensors_in(first), tensors_in(again))):
+    if not all(map(torch.equal, tensors_in(first), tensors_in(again), strict=False)):
         raise InputError(
             "data._target_: the stream starts differently each time it is read, so examples held "
             "out from it would be trained on; give data.val and data.test, or set "

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, reduce
 from itertools import pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -21,7 +21,6 @@ from noisebatch.linear.kernels import dense_products, sparse_products
 from noisebatch.linear.kernels.sparse_products import Csr
 from noisebatch.linear.objective.penalty import inner
 
-Result = TypeVar("Result")
 SLAB = 2**20  # entries of a dense matrix that are scaled at a time
 SAMPLE = 128
 LONG_ROW = 100  # entries; on shorter rows BLAS is slower than the kernels
@@ -58,7 +57,7 @@ class Rows(ABC):
         dense_products.sum_rows(slopes, sums[-1])
         return sums
 
-    def _on_threads(self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
+    def _on_threads[Result](self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
         """Run `work` on stretches of rows. Numba's own threads are unsafe across forks."""
         # Each thread of a transposed product also fills and adds a whole array of weights.
         overhead = WORTH_A_THREAD + self.features * outputs

@@ -10,6 +10,7 @@ from typing import Any
 
 lazy from lightning.pytorch.plugins.environments import SLURMEnvironment
 lazy from torch import cuda, distributed
+lazy from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 lazy from torch.distributed.rendezvous import rendezvous
 
 from noisebatch.config.build import Settings
@@ -45,7 +46,7 @@ def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | 
     device = _spread(settings["device"], count, local, is_new=overrides is not None)
     on_gpus = device["accelerator"] != "cpu" and cuda.is_available()
     store, *_ = next(rendezvous("env://", ranks.index, count))
-    store = distributed.PrefixStore(_agree_on_a_word(store, ranks.index, count), store)
+    store = PrefixStore(_agree_on_a_word(store, ranks.index, count), store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(backend, store=store, rank=ranks.index, world_size=count)
     earlier = _earlier_attempt(folder, overrides) if ranks.leads and overrides is not None else None
