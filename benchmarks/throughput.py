@@ -22,7 +22,7 @@ STEPS = {"cpu": {64: 50, 448: 10}, "cuda": {64: 400, 448: 60}}
 
 @cache
 def textbook_data(path):
-    multiprocessing.set_start_method(None, force=True)  # workers start as they would in a script
+    multiprocessing.set_start_method("fork", force=True)  # the fastest way to start its workers
     splits = cifar10(path)
     train, spec = splits.train, splits.spec
     return textbook.Images(train.inputs.numpy(), train.targets.tolist(), spec.mean, spec.std)

@@ -147,7 +147,7 @@ def foreign_attributes(tree):
 def test_no_part_assigns_anothers_attributes():
     # These are how torch, Lightning, scikit-learn and logging are spoken to.
     theirs = {"grad", "data", "training", "running_mean", "running_var", "should_stop"}
-    theirs |= {"apply", "__kwdefaults__"}
+    theirs |= {"apply", "__kwdefaults__", "_broadcast_sigterm_tensor"}
     theirs |= {"n_features_in_", "array_api_support", "multi_class", "propagate"}
     assigned = [
         f"{module}: {ast.unparse(node)}"
@@ -168,7 +168,10 @@ def test_private_names_of_torch_are_in_one_file():
         if node.attr[0] == "_" and not node.attr.endswith("__") and node.attr not in public
         if module != "noisebatch.tensors.private"
     }
-    assert private == {("noisebatch.integrations.lightning.monitor", "_should_accumulate")}
+    assert private == {
+        ("noisebatch.integrations.lightning.monitor", "_should_accumulate"),
+        ("noisebatch.training.cluster.strategy", "_broadcast_sigterm_tensor"),
+    }
 
 
 def test_folders_and_the_training_step_stay_small():

@@ -13,8 +13,6 @@ step, counts, steps = Learner.training_step, [], []
 
 def bucket_sent(_, bucket):
     counts[0].collectives.append("bucket")
-    is_early = any(p.grad is None for p in counts[1].objective.parameters)
-    steps[-1]["overlaps"] |= is_early
     future = allreduce_hook(None, bucket)
     counts[0].collectives.pop()
     return future
@@ -24,8 +22,10 @@ def counted(learner, draw):
     if not counts:
         counts.extend([Counts(learner.parameters()).__enter__(), learner])
         learner.objective._reducer._ddp.register_comm_hook(None, bucket_sent)
+        first_layer = next(learner.model.parameters())
+        first_layer.register_hook(lambda _: counts[0].collectives.append("end of backward"))
     counts[0].next_step()
-    steps.append({"sent": counts[0].collectives, "waits": counts[0].waits, "overlaps": False})
+    steps.append({"sent": counts[0].collectives, "waits": counts[0].waits})
     return step(learner, draw)
 
 

@@ -44,8 +44,6 @@ class Indexed(Split, Protocol):
         """Some of its examples."""
 
 
-
-
 @dataclass(frozen=True)
 class Splits:
     """A data set, and what was found in reading it.

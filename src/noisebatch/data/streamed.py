@@ -20,6 +20,7 @@ from noisebatch.data.collation import STACK, Collator
 from noisebatch.data.memory import DirectReader
 from noisebatch.data.order import Ids, Order
 from noisebatch.data.splits import Reader
+from noisebatch.data.workers import start_method
 from noisebatch.errors import STOP_SIGNALS, InputError
 from noisebatch.tensors.nested import map_tensors, tensors_in
 from noisebatch.tensors.partition import Partition
@@ -98,6 +99,7 @@ def _load(parcels: Dataset[Batch], keys: Iterable[Any] | None, workers: int) -> 
         batch_size=None,
         sampler=keys,
         num_workers=workers,
+        multiprocessing_context=start_method(workers),
         collate_fn=_unchanged,
         prefetch_factor=4 if workers else None,
         worker_init_fn=_leave_signals_to_the_parent,

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import multiprocessing
 import platform
 import warnings
 
@@ -28,8 +27,6 @@ def prepare_host(device: Settings) -> None:
     torch.set_num_threads(device["threads"] or max(_THREADS // device.get("devices", 1), 1))
     if torch.cuda.is_initialized():  # by a sweep's earlier job
         torch.cuda.reset_peak_memory_stats()
-    if multiprocessing.get_start_method(allow_none=True) == "loky":
-        multiprocessing.set_start_method(None, force=True)  # joblib's cannot start loader workers
     _quieten_libraries()
     keep_freed_memory()
 

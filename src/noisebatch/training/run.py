@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
 
 from noisebatch.config.build import Settings
 from noisebatch.data.module import ResizableData
@@ -21,6 +20,7 @@ from noisebatch.training.budget import default_limit
 from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer
 from noisebatch.training.callbacks.progress_bar import ProgressBar
 from noisebatch.training.callbacks.recorder import Recorder
+from noisebatch.training.cluster.strategy import ManualReduceDDP
 from noisebatch.training.host import accelerator, prepare_host
 from noisebatch.training.model.head import HEAD_BATCH, HEAD_IMAGES, fit_head
 from noisebatch.training.model.warm_start import EarlierRun
@@ -46,15 +46,6 @@ def train(
         return figures.get("val_loss", figures.get("train_objective", math.nan))
     finally:
         run.learner.optimizer.state.clear()  # a sweep's next job must not wait for the collector
-
-
-class ManualReduceDDP(DDPStrategy):
-    """Leaves the reducer to the objective, which knows which chunk and term is the last."""
-
-    def configure_ddp(self) -> None:
-        assert self.model is not None
-        ranks = Ranks(self.global_rank, self.world_size)
-        ranks.follow_leader([*self.model.parameters(), *self.model.buffers()])
 
 
 class Run(Callback):

@@ -24,6 +24,7 @@ from noisebatch.data.images.levels import (
 )
 from noisebatch.data.images.pixels import Pixels
 from noisebatch.data.streamed import PARCEL
+from noisebatch.data.workers import start_method
 from noisebatch.errors import InputError
 from noisebatch.tensors.partition import Partition
 
@@ -169,7 +170,13 @@ def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
     parcels, checksum, faults = list(Partition(len(files), files.parcel)), 0, []
     workers = min(max(workers, torch.get_num_threads()), len(parcels)) if workers else 0
     workers = workers if workers > 1 else 0  # one worker would only add to the main process's work
-    loader = DataLoader(_Parcels(files), None, sampler=parcels, num_workers=workers)
+    loader = DataLoader(
+        _Parcels(files),
+        None,
+        sampler=parcels,
+        num_workers=workers,
+        multiprocessing_context=start_method(workers),
+    )
     with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
         for rows, (parcel, found) in zip(parcels, loader, strict=True):
             faults += found
