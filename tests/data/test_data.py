@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import pickle
 import struct
+import sys
 import tarfile
 import threading
 
@@ -71,6 +72,13 @@ def test_random_transforms_do_not_depend_on_workers_or_touch_the_global_stream()
     )
     assert torch.equal(alone.inputs, helped.inputs)
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere workers are spawned")
+def test_workers_take_a_dataset_that_cannot_be_pickled():
+    dataset = own.Plane()
+    dataset.transform = lambda example: example
+    assert draws(ResizableData(custom.load(Holdout(), dataset, workers=1), 0), [9])[0].size == 9
 
 
 def test_a_stream_that_cannot_be_held_out_from_is_refused():

@@ -119,7 +119,7 @@ class BatchNorm(GroupNorm):
         else:
             sums = channel_sums(grads)
             products = channel_sums(widen(inputs) * grads)
-            products = (products - mean * sums) * inverse_deviation
+            products.addcmul_(mean, sums, value=-1).mul_(inverse_deviation)
         return {"weight": Stacked(products), "bias": Stacked(sums)}
 
 
