@@ -8,7 +8,6 @@ from noisebatch.config.check import checked_settings
 from noisebatch.config.command_line import hydra_job, run_command
 from noisebatch.config.startup import preload
 from noisebatch.config.store import register
-lazy from noisebatch.linear.run import fit_file
 
 register()
 
@@ -21,6 +20,7 @@ def main(config: DictConfig) -> float:
         with folder.claimed(new=True):
             # Numba and scikit-learn take a second to import, so they wait for sound settings.
             preload("noisebatch.linear.run")
+            from noisebatch.linear.run import fit_file  # launchers cannot pickle a lazy import
 
             return fit_file(settings, folder, overrides)
 

@@ -18,7 +18,6 @@ from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.working_dir import working_in
 from noisebatch.training.cluster.joining import is_launched, train_as_rank
 from noisebatch.training.cluster.launch import node_rank, train_on_ranks
-lazy from noisebatch.training.run import train
 
 register()
 
@@ -49,6 +48,7 @@ def _run(config: DictConfig, folder: RunFolder, overrides: list[str]) -> float:
             return train_on_ranks(settings, folder, overrides if new else None)
         # Importing torch takes seconds, so it waits until the settings are known to be sound.
         preload("noisebatch.training.run")
+        from noisebatch.training.run import train  # launchers cannot pickle a lazy import
 
         return train(settings, folder, overrides if new else None)
 

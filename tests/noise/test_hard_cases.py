@@ -383,9 +383,8 @@ def test_rows_that_cannot_be_followed_do_not_make_time_the_example_axis(caplog):
     assert (reading.batch_size, named(caplog)) == (N, "b.weight, b.bias")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_lazy_and_scripted_layers(caplog):
-    model = nn.Sequential(nn.LazyLinear(N), torch.jit.script(nn.Tanh()), torch.jit.script(dense()))
+def test_lazy_and_traced_layers(caplog):
+    model = nn.Sequential(nn.LazyLinear(N), nn.Tanh(), torch.fx.symbolic_trace(dense()))
     for _ in range(4):
         x, y = torch.randn(N, N, N), torch.randint(N, (N, N))
         model.zero_grad()
@@ -394,7 +393,7 @@ def test_lazy_and_scripted_layers(caplog):
         torch.testing.assert_close(
             gradient, oracle.flat_gradient(model, cross_entropy(model(x), y))
         )
-    assert named(caplog) == "2.weight, 2.bias"
+    assert not caplog.records
 
 
 def test_complex_weights_train_as_ever():

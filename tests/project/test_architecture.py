@@ -147,7 +147,7 @@ def foreign_attributes(tree):
 def test_no_part_assigns_anothers_attributes():
     # These are how torch, Lightning, scikit-learn and logging are spoken to.
     theirs = {"grad", "data", "training", "running_mean", "running_var", "should_stop"}
-    theirs |= {"apply", "__kwdefaults__", "_broadcast_sigterm_tensor"}
+    theirs |= {"apply", "__kwdefaults__", "fp32_precision", "_broadcast_sigterm_tensor"}
     theirs |= {"n_features_in_", "array_api_support", "multi_class", "propagate"}
     assigned = [
         f"{module}: {ast.unparse(node)}"

@@ -9,6 +9,7 @@ from support.runs import BLOBS, PLANE
 
 from noisebatch import load_model
 from noisebatch.data.memory import MemorySplit
+from noisebatch.tensors.device import without_tf32
 from noisebatch.training.learner import Learner
 
 AUGMENTED = "model.widths=[8,8] data.crop=1 data.flip=true"
@@ -84,6 +85,20 @@ def test_the_statistics_hold_in_reduced_precision(model, precision, accelerator,
     exact = train(f"{settings} device.precision=64")
     for name in ("loss", "grad_norm", "grad_variance"):
         assert run.column(name) == pytest.approx(exact.column(name), rel=0.08), name
+
+
+@pytest.mark.parametrize("way", ["by backend", "for all"])
+def test_tf32_is_turned_off_and_on_again_whichever_way_it_was_allowed(way, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    products = torch.backends.cuda.matmul
+    if way == "for all":
+        torch.set_float32_matmul_precision("high")
+    else:
+        products.fp32_precision = "tf32"
+    with without_tf32():
+        assert products.fp32_precision == "ieee"
+    assert products.fp32_precision == "tf32"
+    assert way == "by backend" or torch.get_float32_matmul_precision() == "high"
 
 
 @pytest.fixture

@@ -214,7 +214,7 @@ def test_main_returns_the_validation_loss(tmp_path):
     from noisebatch.train import main
 
     overrides = [*SMALL.split(), "budget.steps=2", f"hydra.runtime.output_dir={tmp_path}"]
-    with initialize_config_dir(str(CONF), version_base="1.3"):
+    with initialize_config_dir(str(CONF)):
         HydraConfig.instance().set_config(compose("config", overrides, return_hydra_config=True))
         assert main(compose("config", overrides[:-1])) == Outcome(tmp_path).summary["val_loss"]
 

@@ -52,7 +52,7 @@ def inherit_settings(arguments: list[str]) -> list[str]:
         for name in _own_arguments(group, kept[group])
     ]
     node = {"defaults": ["_self_", *defaults], **kept}
-    ConfigStore.instance().store("earlier", node, "hydra/init_from", "_global_")
+    ConfigStore.instance().store("earlier", node, "hydra/init_from", "_global_", replace=True)
     return ["+hydra/init_from=earlier", *extras]
 
 

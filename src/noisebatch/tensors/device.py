@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import psutil
@@ -66,14 +66,14 @@ def full_precision(beside: Tensor) -> AbstractContextManager[Any]:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Products of float32 numbers keep all their bits. By default, cuDNN's keep ten."""
-    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
+    backends = torch.backends
+    kinds: list[Any] = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
+    with ExitStack() as undo:
+        for kind in (*kinds, backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            if (before := kind.fp32_precision) in ("tf32", "bf16"):
+                undo.callback(setattr, kind, "fp32_precision", before)
+                kind.fp32_precision = "ieee"
         yield
-    finally:
-        torch.set_float32_matmul_precision(products)
-        torch.backends.cudnn.allow_tf32 = convolutions
 
 
 def unscaled(values: Tensor, scale: Scale) -> Tensor:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 import uuid
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,12 @@ def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | 
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     distributed.init_process_group(backend, store=store, rank=ranks.index, world_size=count)
     earlier = _earlier_attempt(folder, overrides) if ranks.leads and overrides is not None else None
-    folder, earlier = ranks.gather_objects((folder, earlier))[0]
+    own, (folder, earlier) = folder, ranks.gather_objects((folder, earlier))[0]
     if earlier is not None:
         folder, settings, overrides = earlier, earlier.read_config_to_resume(), None
+    if own.path != folder.path:
+        with suppress(OSError):  # Hydra made it, and a rank that is killed would leave it empty
+            own.path.rmdir()
     with (
         folder.claimed(new=overrides is not None) if ranks.leads else nullcontext(),
         working_in(settings["working_dir"]),
