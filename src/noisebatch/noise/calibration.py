@@ -15,7 +15,9 @@ from noisebatch.noise.succession import SPAN, Distances, Lengths, Succession, di
 from noisebatch.noise.tally import Sums
 from noisebatch.tensors.device import Scale
 
-MEMORY = 0.95
+# A test needs many readings, but a ratio that lags by 3% puts the noise scale off by a fifth.
+TEST_MEMORY, RATIO_MEMORY = 0.95, 0.9
+DRIFT = 0.75  # of far − near: 1 if it grows with the steps between, and 1/3 if with their square
 FIRST_CHECKS = 40  # readings; after them, shares that have held up are checked only now and then
 CHECK_EVERY = 16
 FEWEST_CHECKS = 8
@@ -30,7 +32,9 @@ SMALLEST_RATIO = 0.05
 class Comparison:
     """Moving sums of a figure that is to be calibrated, and of the `Distances` beside it."""
 
+    memory: float = TEST_MEMORY
     count: int = 0
+    weight: float = 0.0
     own: float = 0.0
     near: float = 0.0
     far: float = 0.0
@@ -45,21 +49,27 @@ class Comparison:
         # The ratio changes fast in the first steps, so later ones count for more.
         weight = min(self.count, 100) ** 2
         miss = weight * (near - own * (self.near / self.own if self.own else 1))
-        self.scatter = MEMORY**2 * self.scatter + miss * miss
-        for name, value in (("own", own), ("near", near), ("far", far), ("ceiling", ceiling)):
-            setattr(self, name, MEMORY * getattr(self, name) + weight * value)
+        self.scatter = self.memory**2 * self.scatter + miss * miss
+        added = {"weight": 1, "own": own, "near": near, "far": far, "ceiling": ceiling}
+        for name, value in added.items():
+            setattr(self, name, self.memory * getattr(self, name) + weight * value)
 
     @property
     def drift(self) -> float:
         """The part of the near distance that is due to the moving weights."""
-        # With momentum it grows with the steps between, a little faster than in proportion.
-        # Without, they overshoot, and neighbours are opposed by as much as they would agree.
+        # Plain SGD overshoots, so that neighbours are opposed by as much as they would agree.
         overshoot = 2 * (self.near - self.ceiling)
-        return max((self.far - self.near) / 2, overshoot)
+        return max(DRIFT * (self.far - self.near), overshoot)
 
     @property
     def ratio(self) -> float:
         return max((self.near - self.drift) / self.own, SMALLEST_RATIO) if self.own else math.nan
+
+    def ratio_for(self, own: float) -> float:
+        """With a new figure among the others, since one over an average without it is too large."""
+        if not (self.own and own < math.inf):
+            return 1.0
+        return self.ratio / (self.memory + (1 - self.memory) * own * self.weight / self.own)
 
     def exceeds(self, margin: float) -> float:
         """How surely the ratio lies above 1 + margin: 1 is the threshold."""
@@ -79,6 +89,7 @@ class Calibration:
         self._suspicious, self.found_coupled = suspicious, False
         self._succession, self._readings, self._steps_to_follow = Succession(), 0, 0
         self._read, self._unread, self._passes = Comparison(), Comparison(), Comparison()
+        self._recent = Comparison(RATIO_MEMORY)  # of what was read
         self._awaited: list[tuple[float, Lengths]] = []  # each with the S that was read
         self._latest: tuple[float, list[int], int] = 0.0, [], 0  # S read, the unread, the examples
 
@@ -117,7 +128,7 @@ class Calibration:
             self._steps_to_follow = SPAN
         self._latest = own, sorted(unread), sums.examples
         self.follow(parameters, scale, sums.examples)
-        ratio = self._read.ratio if (coupled or self.found_coupled) and self._read.count else 1.0
+        ratio = self._recent.ratio_for(own) if coupled or self.found_coupled else 1.0
         part = self._unread.ratio
         if not self._unread.count:  # until there are distances, they are as noisy as the others
             part = ratio * own / (sums.examples * sum(sums.means[s] for s in read) or math.nan)
@@ -143,6 +154,7 @@ class Calibration:
 
     def _compare(self, own: float, read: Distances, unread: Distances) -> None:
         self._read.add(own, *read)
+        self._recent.add(own, *read)
         self._unread.add(unread.ceiling, *unread)
         if self._suspicious:  # it takes more to be found coupled than to stay so
             margin = self._read.exceeds(STEP_MARGIN)
@@ -159,6 +171,7 @@ class Calibration:
             "awaited": [(own, *lengths) for own, lengths in self._awaited],
             "sketches": self._succession.sketches,
             "comparisons": [asdict(each) for each in (self._read, self._unread, self._passes)],
+            "recent": asdict(self._recent),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -166,3 +179,4 @@ class Calibration:
         self._awaited = [(own, Lengths(*rest)) for own, *rest in state.get("awaited", ())]
         self._latest, self._succession = state["latest"], Succession(state["sketches"])
         self._read, self._unread, self._passes = (Comparison(**c) for c in state["comparisons"])
+        self._recent = Comparison(**state.get("recent", {"memory": RATIO_MEMORY}))

@@ -1,11 +1,14 @@
 """The progress bar of a run."""
 
 import sys
+import threading
 from typing import Any
 
 from tqdm import tqdm
 
 LOG_FILE_INTERVAL = 10  # seconds between updates when the output is not a terminal
+# Its own lock would start a process, which complains of a leak when a run is killed.
+tqdm.set_lock(threading.RLock())
 
 
 def progress_bar(text: str, **options: Any) -> tqdm[Any]:
