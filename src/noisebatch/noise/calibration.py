@@ -67,9 +67,10 @@ class Comparison:
 
     def ratio_for(self, own: float) -> float:
         """With a new figure among the others, since one over an average without it is too large."""
-        if not (self.own and own < math.inf):
+        if not self.own:
             return 1.0
-        return self.ratio / (self.memory + (1 - self.memory) * own * self.weight / self.own)
+        over_mean = own * self.weight / self.own if self.weight else 1
+        return self.ratio / (self.memory + (1 - self.memory) * over_mean)
 
     def exceeds(self, margin: float) -> float:
         """How surely the ratio lies above 1 + margin: 1 is the threshold."""
@@ -179,4 +180,5 @@ class Calibration:
         self._awaited = [(own, Lengths(*rest)) for own, *rest in state.get("awaited", ())]
         self._latest, self._succession = state["latest"], Succession(state["sketches"])
         self._read, self._unread, self._passes = (Comparison(**c) for c in state["comparisons"])
-        self._recent = Comparison(**state.get("recent", {"memory": RATIO_MEMORY}))
+        recent = state.get("recent", state["comparisons"][0])
+        self._recent = Comparison(**recent | {"memory": RATIO_MEMORY})
