@@ -2,8 +2,9 @@
 
 import argparse
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,12 +12,16 @@ from noisebatch.config.startup import preload
 from noisebatch.errors import InputError, NoisebatchError, naming_memory_errors, showing_warnings
 from noisebatch.formats.files import atomic_write
 
-READING: dict[str, dict[str, object]] = {
-    "data.decimal": {"point": "point", "comma": "comma"},
-    **{
-        f"data.{key}": {"true": True, "false": False}
-        for key in ("day_first", "header", "check_indices")
-    },
+_OUR_HEADER = re.compile(rb'|file,(.*,)?prediction(_0,.*|,"?p\(.*)?\r?\n?')
+_TRUTH = {"true": True, "false": False}.__getitem__
+# How each setting's value is read. A wrong one raises KeyError.
+READING: dict[str, Callable[[str], object]] = {
+    "data.encoding": str,
+    "data.decimal": {"point": "point", "comma": "comma"}.__getitem__,
+    "data.missing": lambda words: [word.strip(" '\"") for word in words.strip("[]").split(",")],
+    "data.day_first": _TRUTH,
+    "data.header": _TRUTH,
+    "data.check_indices": _TRUTH,
 }
 
 
@@ -24,8 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m noisebatch.predict",
         description=__doc__,
-        epilog=f"Files are read as the run's were. Among the inputs, {', '.join(READING)} or "
-        "data.encoding, followed by =VALUE, changes that.",
+        epilog=f"Files are read as the run's were. Among the inputs, one of {', '.join(READING)}, "
+        "followed by =VALUE, changes that.",
     )
     add = parser.add_argument
     add("run", type=Path, metavar="RUN_DIR", help="the folder of a finished run")
@@ -40,10 +45,19 @@ def _parser() -> argparse.ArgumentParser:
 def _reading_settings(words: Sequence[str]) -> dict[str, object]:
     settings: dict[str, object] = {}
     for key, _, value in (word.partition("=") for word in words):
-        if key != "data.encoding" and value not in READING.get(key, ()):
-            raise InputError(f"{key}={value} is not a setting of predict; see --help")
-        settings[key.removeprefix("data.")] = READING.get(key, {}).get(value, value)
+        try:
+            settings[key.removeprefix("data.")] = READING[key](value)
+        except KeyError:
+            raise InputError(f"{key}={value} is not a setting of predict; see --help") from None
     return settings
+
+
+def _may_replace(out: Path, inputs: Sequence[Path]) -> bool:
+    """Whether it is empty, or holds predictions that are not an input."""
+    if not out.is_file() or any(path.exists() and out.samefile(path) for path in inputs):
+        return False
+    with out.open("rb") as earlier:
+        return bool(_OUR_HEADER.fullmatch(earlier.readline()))
 
 
 def _predict(args: argparse.Namespace) -> None:
@@ -51,6 +65,8 @@ def _predict(args: argparse.Namespace) -> None:
     paths, changes = [Path(w) for w in args.inputs if w not in words], _reading_settings(words)
     if not paths:
         raise InputError("name a file or a folder to predict")
+    if args.out and args.out.exists() and not _may_replace(args.out, paths):
+        raise InputError(f"--out: {args.out} holds something other than predictions")
     # Imported here so that --help does not wait for torch.
     preload("noisebatch.prediction.output")
     from noisebatch.prediction.files import read_inputs
@@ -58,10 +74,6 @@ def _predict(args: argparse.Namespace) -> None:
     from noisebatch.prediction.output import write_predictions
 
     model = load_model(args.run, args.weights)
-    if args.out and args.out.exists():
-        with args.out.open("rb") as earlier:
-            if earlier.read(5) not in (b"", b"file,") or any(map(args.out.samefile, paths)):
-                raise InputError(f"--out: {args.out} holds something other than predictions")
     inputs = read_inputs(paths, model.spec, model.settings["data"] | changes)
     with atomic_write(args.out) if args.out else nullcontext(sys.stdout.buffer) as file:
         count = write_predictions(model, inputs, file)

@@ -18,7 +18,7 @@ FRAME = pd.DataFrame(
     {
         "size": RANDOM.normal(1500, 900, 60).round(2),
         "rooms": RANDOM.integers(1, 6, 60),
-        "town": RANDOM.choice(["Köln", "New York, NY", "None"], 60),
+        "town": RANDOM.choice(["Köln", "New York, NY", "None", "St John's"], 60),
         "built": pd.date_range("2020-01-05", periods=60, freq="5D").strftime("%Y-%m-%d"),
         "lift": RANDOM.random(60) < 0.5,
         "kind": RANDOM.choice(["flat", "house"], 60),
@@ -85,6 +85,13 @@ SAVED = {
     "time of day": changed("built", day("%m/%d/%Y 12:00 AM")),
     "two forms of date": changed("built", day("%d.%m.%Y")).replace("10.01.2020", "10 Jan 2020"),
     "month by name": changed("built", day("%b %d, %Y")),
+    "columns in another order": FRAME.iloc[:, ::-1].to_csv(index=False),
+    "no-break spaces": CLEAN.replace("New York", "New\u00a0York"),
+    "one curly apostrophe": CLEAN.replace("St John's", "St John’s", 1),
+    "spaces between thousands": changed("size", lambda v: f"{v:,.2f}".replace(",", "\u202f")),
+    "Swiss thousands": changed("size", lambda v: f"{v:,.2f}".replace(",", "'")),
+    "full-width digits": changed("rooms", lambda v: chr(ord("０") + v)),
+    "total in Dutch": CLEAN + f"{FRAME['size'].sum():.0f},{FRAME.rooms.sum()},Totaal,,,flat\n",
     "pandas' index": FRAME.to_csv(),
 }
 
@@ -106,6 +113,34 @@ def test_other_formats_give_it_too(tmp_path):
     ]
     for other in others:
         torch.testing.assert_close(everything(other), everything(load(tmp_path, CLEAN)))
+
+
+def test_parquet_may_hold_durations_and_bytes(tmp_path):
+    frame = FRAME.assign(wait=pd.to_timedelta(FRAME.rooms, "min"), blob=[b"\xff", b"a"] * 30)
+    frame.to_parquet(tmp_path / "a.parquet")
+    splits = load(tmp_path, None, name="a.parquet", holdout=Holdout(0, 0))
+    columns = {column["name"]: column for column in splits.spec.columns}
+    assert columns["wait"]["mean"] == pytest.approx(60 * FRAME.rooms.mean())
+    assert len(columns["blob"]["categories"]) == 2
+
+
+def test_nullable_whole_numbers_may_be_missing(tmp_path):
+    frame = with_cell("rooms", 7, None).astype({"rooms": "Int64"})
+    frame.to_parquet(tmp_path / "a.parquet")
+    stored = load(tmp_path, None, name="a.parquet")
+    torch.testing.assert_close(everything(stored), everything(load(tmp_path, frame)))
+
+
+def test_a_last_row_that_adds_up_by_chance_is_kept(tmp_path):
+    frame = FRAME.assign(rooms=[1, 1, *[0] * 57, 2])
+    assert load(tmp_path, frame, holdout=Holdout(0, 0)).train.size == 60
+
+
+def test_a_header_may_be_longer_than_the_head_of_the_file(tmp_path, monkeypatch):
+    clean = everything(load(tmp_path, CLEAN))
+    monkeypatch.setattr("noisebatch.formats.tables.delimited.HEAD_CHARACTERS", 10)
+    saved = load(tmp_path, FRAME.to_csv(index=False, sep=";", decimal=","))
+    torch.testing.assert_close(everything(saved), clean)
 
 
 def test_an_array_has_its_target_in_a_column_or_in_another_file(tmp_path):
@@ -143,6 +178,13 @@ REFUSED = {
     "line 2: '5 ft2' in the column size is not a number of m2": FRAME.assign(
         size=["5 ft2", *FRAME["size"][1:].map("{} m2".format)]
     ),
+    "line 9: '1 5' in the column size is not a number.*data.categorical": with_cell(
+        "size", 7, "1 5"
+    ),
+    "line 9: .5'11. in the column size is not a number": with_cell("size", 7, "5'11"),
+    "line 3: '€9' .* its currency": FRAME.assign(size=["$1", "€9", *["$2", "3"] * 29]),
+    "line 3: '12' .* its % sign": FRAME.assign(size=["0", "12", *["10%", "15%"] * 29]),
+    "divided by commas": FRAME.to_csv(index=False, sep=" ", columns=["size", "kind"]),
     "from 0 to 11, .*data.task": FRAME.assign(kind=np.arange(60) % 12),
     "no column to predict kind from": FRAME[["kind"]],
 }

@@ -1,6 +1,9 @@
 """From a finished run to CSV, and the loaded model's `predict_proba`."""
 
+import io
+import os
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import timm
 import torch
 from PIL import Image
 from support.runs import BLOBS
+from tqdm import tqdm
 
 import noisebatch
 from noisebatch.errors import InputError
@@ -89,6 +93,60 @@ def test_faulty_input_is_one_line_and_loses_nothing(train, predict, homes, capfd
         assert main([str(run.folder), "new.csv", "--out", "out.csv"]) == 0
     assert len(pd.read_csv("out.csv")) == 1
     assert re.match("warning: new.csv: .* town, .* nothing of Ulm", capfd.readouterr().err)
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_file_with_no_header_is_matched_by_its_number_of_columns(train, predict, homes, header):
+    homes = homes[["kind", "size", "price", "id"]]
+    homes.to_csv("homes.csv", index=False, header=header)
+    target = "data.target=kind" if header else "data.target=0 data.header=false"
+    run = train(f"{TABLE} {target} budget.steps=2")
+    expected = [row["p(small)"] for row in predict(run.folder, "homes.csv")]
+    for names in (list(homes), ["size", "price", "id"], ["size", "price"]):
+        homes[names].to_csv("new.csv", index=False, header=False)
+        rows = predict(run.folder, "new.csv", "data.header=false")
+        assert [row["p(small)"] for row in rows] == expected
+    homes[["size"]].to_csv("new.csv", index=False, header=False)
+    assert "3 values, not of 1" in predict(run.folder, "new.csv", "data.header=false", fails=True)
+
+
+def test_new_rows_may_have_their_own_word_for_missing(train, predict, homes):
+    run = train(f"{TABLE} data.target=kind data.ignore=[price] budget.steps=2")
+    Path("new.csv").write_text("size,town\nunknown,Bonn\n,Bonn\n")
+    assert "data.missing" in predict(run.folder, "new.csv", fails=True)
+    first, second = predict(run.folder, "new.csv", "data.missing=[tbd, unknown]")
+    assert first["p(small)"] == second["p(small)"]
+
+
+def test_out_spares_labels_and_pipes(train, predict, homes):
+    run = train(f"{TABLE} data.target=kind budget.steps=2")
+    Path("labels.csv").write_text("file,label\na.png,cat\n")
+    os.mkfifo("pipe")
+    for out in ("labels.csv", "pipe"):
+        assert "--out" in predict(run.folder, "homes.csv", "--out", out, fails=True)
+    assert Path("pipe").is_fifo() and "cat" in Path("labels.csv").read_text()
+
+
+class Terminal(io.TextIOWrapper):
+    def __init__(self):
+        super().__init__(io.BytesIO(), "utf-8", write_through=True)
+
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("on_screen", [True, False])
+def test_a_bar_is_drawn_unless_the_rows_are(train, homes, monkeypatch, on_screen):
+    run = train(f"{TABLE} data.target=kind budget.steps=2")
+    monkeypatch.setattr("noisebatch.formats.files.BAR_DELAY", 1e-9)
+    monkeypatch.setattr("noisebatch.formats.files.tqdm", partial(tqdm, mininterval=0, miniters=1))
+    monkeypatch.setattr("sys.stderr", bars := Terminal())
+    monkeypatch.setattr("sys.stdout", rows := Terminal())
+    rows.buffer.isatty = lambda: on_screen
+    assert main([str(run.folder), "homes.csv"]) == 0
+    drawn = bars.buffer.getvalue().decode()
+    assert "Reading homes.csv: 100%" in drawn
+    assert ("Predicting: 100%" in drawn) != on_screen
 
 
 @pytest.fixture

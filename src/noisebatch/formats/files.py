@@ -3,12 +3,13 @@
 import bz2
 import codecs
 import gzip
+import io
 import json
 import lzma
 import os
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +19,24 @@ from noisebatch.errors import InputError
 from noisebatch.formats.migrations import format_of
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+BAR_DELAY = 0.5  # seconds
+
+
+def progress_bar(label: str, **options: Any) -> "tqdm[Any]":
+    """On a terminal, and only while work lasts long enough to need one."""
+    return tqdm(desc=label, leave=False, disable=None, delay=BAR_DELAY, **options)
+
+
+class _CountedFile(io.FileIO):
+    """Shows how much of it has been read."""
+
+    def __init__(self, path: Path, bar: "tqdm[Any]") -> None:
+        super().__init__(path)
+        self._bar = bar
+
+    def readinto(self, buffer: Any) -> int:
+        self._bar.update(count := super().readinto(buffer) or 0)
+        return count
 
 
 @contextmanager
@@ -28,7 +47,13 @@ def open_text(path: Path, encoding: str, setting: str | None = None) -> Iterator
     except LookupError:
         raise InputError(f"{setting}: there is no encoding {encoding}") from None
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding) as text:
+        size, opener = path.stat().st_size, _OPENERS.get(path.suffix.lower(), nullcontext)
+        with (
+            progress_bar(f"Reading {path.name}", total=size, unit="B", unit_scale=True) as bar,
+            io.BufferedReader(_CountedFile(path, bar)) as stored,
+            opener(stored) as content,
+            io.TextIOWrapper(content, encoding) as text,
+        ):
             yield text
     except UnicodeError as error:
         advice = (
@@ -39,13 +64,6 @@ def open_text(path: Path, encoding: str, setting: str | None = None) -> Iterator
         raise InputError(f"cannot decode {path} ({error}); {advice}") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-
-
-def reading_bar(lines: Iterable[str], path: Path) -> Iterable[str]:
-    """The lines, counted on a terminal."""
-    return tqdm(
-        lines, f"Reading {path.name}", unit=" lines", unit_scale=True, leave=False, disable=None
-    )
 
 
 @contextmanager

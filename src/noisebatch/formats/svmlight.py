@@ -3,7 +3,7 @@
 import logging
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from sklearn.datasets import load_svmlight_file
 
 from noisebatch.errors import InputError
-from noisebatch.formats.files import open_text, reading_bar
+from noisebatch.formats.files import open_text
 from noisebatch.formats.labels import class_names, judge_labels
 
 log = logging.getLogger("noisebatch")
@@ -130,8 +130,7 @@ class _File:
         self.labels: list[str] = []
         self.line_numbers = array("q")
         try:
-            with open_text(path, "utf-8-sig") as text:
-                self._lines: Iterable[str] = reading_bar(text, path)
+            with open_text(path, "utf-8-sig") as self._lines:
                 self.rows = load_svmlight_file(self, zero_based=True)[0]
         except InputError:
             raise

@@ -19,7 +19,7 @@ from noisebatch.data.tables.columns import Column
 from noisebatch.data.tables.encoding import encode
 from noisebatch.errors import InputError
 from noisebatch.formats.svmlight import read_features, read_svmlight
-from noisebatch.formats.tables.reading import NUMPY, frame_of, load_arrays, read_table, table_of
+from noisebatch.formats.tables.reading import NUMPY, load_arrays, read_table, table_of
 from noisebatch.formats.tables.table import Dialect, Table
 
 Data = dict[str, Any]  # a run's `data` settings
@@ -61,24 +61,23 @@ def _batched(count: int, take: Callable[[slice], Any], spec: DataSpec) -> Exampl
 
 
 def table_from(inputs: Any, spec: DataSpec, data: Data) -> Table:
-    """Columns are found by name or, in an array that has no names, by their order."""
-    columns = [Column(**column) for column in spec.columns or ()]
+    """Columns are found by name or, where they have no names, by their order."""
+    columns = sorted((Column(**column) for column in spec.columns or ()), key=lambda c: c.place)
     dialect = Dialect(**{field.name: data[field.name] for field in fields(Dialect)})
     used = [column.name for column in columns if column.is_used]
-    source = str(inputs) if isinstance(inputs, str | Path) else "the input"
-    if isinstance(inputs, str | Path) and Path(inputs).suffix.lower() != ".npy":
-        texts = [column.name for column in columns if not column.is_measured]
-        return read_table(Path(inputs), dialect, used, texts)
+    given = [column.name for column in columns if column.kind != "target"]
+    by_count = {len(names): names for names in (used, given, [each.name for each in columns])}
+
+    def unnamed(count: int) -> list[str]:
+        if count not in by_count:
+            raise InputError(f"expected rows of {len(given)} values, not of {count}")
+        return by_count[count]
+
     if isinstance(inputs, str | Path):
-        inputs = frame_of(load_arrays(Path(inputs)))
+        texts = [column.name for column in columns if not column.is_measured]
+        return read_table(Path(inputs), dialect, used, texts, unnamed)
     frame = pd.DataFrame(inputs.cpu().numpy() if isinstance(inputs, Tensor) else inputs)
-    if list(map(str, frame.columns)) == list(map(str, range(frame.shape[1]))):
-        by_count = {len(names): names for names in (used, [column.name for column in columns])}
-        if frame.shape[1] in by_count:
-            frame = frame.set_axis(by_count[frame.shape[1]], axis=1)
-        elif not (str(spec.target).isdigit() and frame.shape[1] == len(columns) + 1):
-            raise InputError(f"expected rows of {len(columns)} values, not of {frame.shape[1]}")
-    return table_of(source, frame, dialect, used)
+    return table_of("the input", frame, dialect, used, unnamed)
 
 
 def table_examples(table: Table, spec: DataSpec) -> Examples:

@@ -55,8 +55,8 @@ def _image_files(path: Path) -> list[str]:
 def _table(path: Path, spec: DataSpec, data: Data) -> Named:
     """Identifiers and ignored columns are copied, so that the result can be joined to the table."""
     table = table_from(path, spec, data)
-    copied = [c["name"] for c in spec.columns or () if c["kind"] in ("identifier", "ignored")]
-    own = table.frame.filter(copied).astype("string")
+    copied = {c["name"] for c in spec.columns or () if c["kind"] in ("identifier", "ignored")}
+    own = table.frame[[name for name in table.names if name in copied]].map(str, "ignore")
     place = pd.DataFrame({"file": str(path), "line": table.frame.index}, own.index)
     own = own.rename(columns={name: f"{name} (input)" for name in (*place, "prediction")})
     return Named(pd.concat([place, own], axis=1), table_examples(table, spec))

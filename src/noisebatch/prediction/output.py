@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from noisebatch.errors import InputError
+from noisebatch.formats.files import progress_bar
 from noisebatch.formats.tables.writing import defused, text_kept
 from noisebatch.prediction.files import Named
 from noisebatch.prediction.model import TrainedModel
@@ -20,9 +20,7 @@ def write_predictions(model: TrainedModel, inputs: Sequence[Named], file: IO[byt
     """Returns how many rows it wrote."""
     headings = list(dict.fromkeys(name for each in inputs for name in each.names))
     total, written = sum(each.examples.size for each in inputs), 0
-    with tqdm(
-        total=total, desc="Predicting", unit="", unit_scale=True, leave=False, disable=None
-    ) as bar:
+    with progress_bar("Predicting", total=total, unit="", unit_scale=total > 9999) as bar:
         for names, examples, positions in inputs:
             names = text_kept(names.reindex(columns=headings))
             parts = Partition(examples.size, examples.batch)
@@ -36,7 +34,8 @@ def write_predictions(model: TrainedModel, inputs: Sequence[Named], file: IO[byt
                 text = frame.to_csv(header=header, index=False, lineterminator="\r\n")
                 file.write(text.encode(errors="backslashreplace"))
                 written += len(frame)
-                bar.update(len(frame))
+                if not file.isatty():  # the bar would be drawn among the rows
+                    bar.update(len(frame))
     return written
 
 

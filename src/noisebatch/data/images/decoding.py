@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 from noisebatch.data.images.levels import (
     Levels,
@@ -25,6 +24,7 @@ from noisebatch.data.images.levels import (
 from noisebatch.data.images.pixels import Pixels
 from noisebatch.data.streamed import PARCEL
 from noisebatch.errors import InputError
+from noisebatch.formats.files import progress_bar
 from noisebatch.tensors.partition import Partition
 
 ImageSource = str | Path | Image.Image
@@ -170,7 +170,7 @@ def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
     workers = min(max(workers, torch.get_num_threads()), len(parcels)) if workers else 0
     workers = workers if workers > 1 else 0  # one worker would only add to the main process's work
     loader = DataLoader(_Parcels(files), None, sampler=parcels, num_workers=workers)
-    with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
+    with progress_bar("Reading images", total=len(files), unit="") as bar:
         for rows, (parcel, found) in zip(parcels, loader, strict=True):
             faults += found
             if keep:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from noisebatch.data.tables.columns import MOST_CATEGORIES, Column, describe_col
 from noisebatch.data.tables.encoding import encode
 from noisebatch.data.tables.targets import are_numbers, has_target, read_targets
 from noisebatch.errors import InputError, some_of
+from noisebatch.formats.files import progress_bar
 from noisebatch.formats.tables.reading import load_arrays, read_table
+from noisebatch.formats.tables.spelling import plain_name
 from noisebatch.formats.tables.table import Dialect, Table
 
 log = logging.getLogger("noisebatch")
@@ -60,9 +62,9 @@ def load(
     labels = found.values[0] if found.classes else np.zeros(len(tables[0]), np.int64)
     if not described:
         training = holdout.deal(labels, val_path is not None, test_path is not None)[0]
-        names = [name for name in table.names if name != target]
-        described = [describe_column(tables[0], name, training, kinds.get(name)) for name in names]
-    _check_columns(table.source, target, described)
+        described = _describe(tables[0], training, kinds | {target: "target"})
+    in_file_order = sorted(described, key=lambda column: column.place)
+    _check_columns(table.source, target, in_file_order)
     if held_out := [each for each in (val_path, test_path) if each is not None]:
         texts = [column.name for column in described if column.kind == "category"]
         others = (_read(each, target, table.dialect, texts)[0] for each in held_out)
@@ -76,9 +78,9 @@ def load(
     val, test = (None if own is None else split(i) for own, i in ((val_path, 1), (test_path, -1)))
     train, val, test = holdout.divide(labels, lambda members: split(0, members), val, test)
     spec = DataSpec("table", [rows[0].width], len(found.classes or [target]), found.classes)
-    spec = replace(spec, target=target, columns=[asdict(column) for column in described])
+    spec = replace(spec, target=target, columns=[vars(column) for column in described])
     counts = train.count_classes(spec)
-    return Splits(spec, train, val, test, found.reason, counts, tuple(_notes(described)))
+    return Splits(spec, train, val, test, found.reason, counts, tuple(_notes(in_file_order)))
 
 
 def _read(path: str, target: str, dialect: Dialect, texts: Sequence[str]) -> tuple[Table, str]:
@@ -95,11 +97,21 @@ def _read(path: str, target: str, dialect: Dialect, texts: Sequence[str]) -> tup
     return table, target
 
 
+def _describe(table: Table, training: Ids, kinds: dict[str, str]) -> list[Column]:
+    """Sorted by what they hold, so that neither their order nor a lack of names matters."""
+    names = progress_bar("Measuring", iterable=table.names, unit=" columns")
+    columns = [
+        replace(describe_column(table, name, training, kinds.get(name)), place=place)
+        for place, name in enumerate(names)
+    ]
+    return sorted(columns, key=lambda each: (each.std, each.categories, plain_name(each.name)))
+
+
 def _with_targets(table: Table, target: str, numbers: bool) -> Table:
     if len(absent := table.frame.index[~(present := has_target(table, target, numbers))]):
-        message = "%s: %d rows have no %s, and are left out: %s %s"
+        message = "%s: left out, since %s is empty or in data.missing: %s %s"
         places = some_of(absent.astype(str).tolist())
-        log.warning(message, table.source, len(absent), target, table.counted_in, places)
+        log.warning(message, table.source, target, table.counted_in, places)
     return table.rows(present)
 
 

@@ -5,18 +5,18 @@ import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
 from noisebatch.data.order import Ids
-from noisebatch.formats.tables.cells import Floats, are_dates, lookalikes
-from noisebatch.formats.tables.table import Parsed, Table
+from noisebatch.formats.tables.numbers import Floats
+from noisebatch.formats.tables.spelling import lookalikes, plain_text
+from noisebatch.formats.tables.table import Parsed, Table, Texts
 
 log = logging.getLogger("noisebatch")
 
 MOST_CATEGORIES = 1000
-NEARLY_ALL, SAMPLE = 0.9, 1000
+NEARLY_ALL = 0.9
 FEW_ROWS = 20  # in fewer, values are all different by chance
+ADVICE = "correct it, or add it to data.missing"
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|index|idx|key|no\.?|nr\.?)|column \d+|unnamed.*)|.*[a-z]I[dD]"
 )
@@ -27,10 +27,12 @@ class Column:
     """How one column becomes inputs.
 
     Attributes:
-        kind: `number`, `date` or `category`; or, left out, `identifier`, `constant` or `ignored`.
+        kind: `number`, `date` or `category`; or, left out, `identifier`, `constant`, `ignored`
+            or `target`.
         gaps: some training value is missing, so one more input says where one is.
         categories: each has an input of its own. "" stands for a missing cell.
         unit: what may follow each number, such as mm.
+        place: where it stood in the training file, from 0.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Column:
     gaps: bool = False
     categories: list[str] = field(default_factory=list)
     unit: str = ""
+    place: int = 0
 
     @property
     def is_used(self) -> bool:
@@ -57,7 +60,7 @@ def is_mostly_read(table: Table, name: str, parsed: Parsed) -> bool:
         return bool(read.any())
     if parsed.unread.sum() <= max(1, (1 - NEARLY_ALL) * read.sum()) < read.sum():
         return True
-    codes = table.texts(name)[0]
+    codes = table.texts(name).codes
     words, numbers = (len(np.unique(codes[rows])) for rows in (parsed.unread, read))
     return words <= (1 - NEARLY_ALL) * numbers
 
@@ -68,38 +71,29 @@ def _parse(table: Table, column: Column) -> Parsed:
     return table.numbers(column.name, column.unit)
 
 
-def measured(table: Table, column: Column, parsed: Parsed | None = None) -> Floats:
+def measured(table: Table, column: Column, advice: str = ADVICE) -> Floats:
     """A column of numbers or dates, which is NaN where one is missing."""
-    values, unread = parsed or _parse(table, column)
+    values, unread = _parse(table, column)
     wanted = f"a {column.kind} of {column.unit}" if column.unit else f"a {column.kind}"
-    advice = "correct it, or add it to data.missing"
     table.refuse(column.name, unread, f"is not {wanted}; {advice}")
-    table.refuse(column.name, np.isinf(values), f"is not finite; {advice}")
+    table.refuse(column.name, np.isinf(values), f"is not finite; {ADVICE}")
     return values
 
 
 def describe_column(table: Table, name: str, training: Ids, kind: str | None = None) -> Column:
     """`kind` is what the user says that it is, if anything."""
-    if kind == "ignored":
+    if kind in ("ignored", "target"):
         return Column(name, kind)
-    if kind == "category" or not (kind or table.has_digits(name)):
+    if kind == "category":
         return _categorical(table, name, training)
-    dated = _is_dated(table, name)
+    dated = table.holds_dates(name)
     column = Column(name, "date") if dated else Column(name, "number", unit=table.unit_of(name))
-    parsed = _parse(table, column)
-    if not (kind or column.unit or is_mostly_read(table, name, parsed)):
+    if not (kind or column.unit or is_mostly_read(table, name, _parse(table, column))):
         return _categorical(table, name, training)
-    values = measured(table, column, parsed)
+    values = measured(table, column, f"{ADVICE}, or name the column in data.categorical")
     if not (kind or dated) and _counts_rows(name, values):
         return Column(name, "identifier")
     return _standardised(column, values[training])
-
-
-def _is_dated(table: Table, name: str) -> bool:
-    if table.holds_numbers(name):
-        return False
-    sample = table.frame[name].dropna()[:SAMPLE].astype("string").str.strip()
-    return bool(are_dates(sample).sum() > len(sample) / 2)
 
 
 def _counts_rows(name: str, values: Floats) -> bool:
@@ -124,12 +118,12 @@ def _categorical(table: Table, name: str, training: Ids) -> Column:
     """What occurs only once shares no input, so the model learns what to do with a new category."""
     codes, texts = category_texts(table, name)
     counts = np.bincount(codes[training], minlength=len(texts))
-    filled = counts[texts != ""]
+    filled = counts[:-1]
     if np.count_nonzero(counts) < 2:
         return Column(name, "constant")
     if filled.sum() >= FEW_ROWS and (filled == 1).sum() >= NEARLY_ALL * filled.sum():
         return Column(name, "identifier")
-    if alike := lookalikes(pd.Series(texts[:-1], dtype="string")):
+    if alike := lookalikes(texts[:-1]):
         message = "%s: in the column %s, %s count as different categories; spell them alike if not"
         log.warning(message, table.source, name, " and ".join(map(repr, alike)))
     repeated = sorted((-counts[at], texts[at]) for at in np.flatnonzero(counts > 1))
@@ -137,10 +131,12 @@ def _categorical(table: Table, name: str, training: Ids) -> Column:
     return Column(name, "category", categories=kept) if kept else Column(name, "identifier")
 
 
-def category_texts(table: Table, name: str) -> tuple[Ids, NDArray[np.object_]]:
-    """Each row's index into the texts, of which the last is the empty one."""
-    codes, texts = table.texts(name)
+def category_texts(table: Table, name: str) -> Texts:
+    """The last is the empty one, which stands for a missing cell."""
+    codes, texts = table.texts(name).respelled(_as_category)
+    return Texts(codes % (len(texts) + 1), [*texts, ""])
+
+
+def _as_category(text: str) -> str:
     # Spreadsheets write TRUE where Python wrote True.
-    texts = texts.mask(texts.str.lower().isin(["true", "false"]), texts.str.lower())
-    merged, distinct = texts.factorize()
-    return np.append(merged, len(distinct))[codes], np.append(np.asarray(distinct, object), "")
+    return text.lower() if text.lower() in ("true", "false") else plain_text(text)

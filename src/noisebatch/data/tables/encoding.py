@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -54,10 +53,10 @@ def encode(table: Table, columns: Sequence[Column], warn: bool = True) -> Encode
     slots = np.empty((len(categorical), len(table)), np.int32)
     for own, column in zip(slots, categorical, strict=True):
         codes, texts = category_texts(table, column.name)
-        known = pd.Index(column.categories).get_indexer(pd.Index(texts))
-        own[:] = np.where(known < 0, width, known + filled)[codes]
+        known = {text: slot for slot, text in enumerate(column.categories, filled)}
+        own[:] = np.take([known.get(text, width) for text in texts], codes)
         filled += len(column.categories)
-        new = [text for text in texts[known < 0] if text]
+        new = [text for text in texts if text and text not in known]
         if warn and new and len(column.categories) < MOST_CATEGORIES:
             message = "%s: in the column %s, the model has learnt nothing of %s"
             log.warning(message, table.source, column.name, some_of(new))

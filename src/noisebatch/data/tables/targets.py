@@ -1,17 +1,19 @@
 """A table's target column, as classes or as real numbers."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from noisebatch.data.tables.columns import FEW_ROWS, Column, is_mostly_read, measured
 from noisebatch.errors import InputError
 from noisebatch.formats.labels import FEW_CLASSES, Verdict, class_names, judge_labels
-from noisebatch.formats.tables.cells import lookalikes
+from noisebatch.formats.tables.spelling import lookalikes
 from noisebatch.formats.tables.table import Table
+
+_CODE = re.compile(r"0\d+")
 
 
 class Targets(NamedTuple):
@@ -32,7 +34,7 @@ def are_numbers(table: Table, target: str, task: str) -> bool:
             "are classes, set data.task=classification"
         )
     parsed = table.numbers(target)
-    if np.isnan(parsed.values).all() or table.texts(target)[1].str.fullmatch(r"0\d+").any():
+    if np.isnan(parsed.values).all() or any(map(_CODE.fullmatch, table.texts(target).distinct)):
         return False
     return is_mostly_read(table, target, parsed) if task == "auto" else not parsed.unread.any()
 
@@ -41,7 +43,7 @@ def has_target(table: Table, target: str, numbers: bool) -> NDArray[np.bool_]:
     if numbers:
         present = ~np.isnan(measured(table, Column(target, "number")))
     else:
-        present = table.texts(target)[0] >= 0
+        present = table.texts(target).codes >= 0
     if not present.any():
         raise InputError(f"data.target: in {table.source}, the column {target} is empty")
     return present
@@ -72,13 +74,13 @@ def _words(table: Table, target: str) -> NDArray[Any]:
             f"data.target: {target} has {len(texts):,} different texts in {len(table):,} rows, "
             f"such as {texts[0][:40]!r}, so they are neither classes nor numbers"
         )
-    return np.take(np.array(texts.tolist()), codes)
+    return np.take(np.array(texts), codes)
 
 
 def _second_look(target: str, values: NDArray[Any]) -> Verdict | None:
     """In a table, many whole numbers are more often ages or counts than classes."""
     if values.dtype.kind != "f":
-        if alike := lookalikes(pd.Series(values, dtype="string")):
+        if alike := lookalikes(values.tolist()):
             raise InputError(
                 f"data.target: {target} has both {alike[0]} and {alike[1]}; spell them alike or, "
                 "if they are two classes, set data.task=classification"

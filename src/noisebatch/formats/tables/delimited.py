@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +15,17 @@ import numpy as np
 import pandas as pd
 
 from noisebatch.errors import InputError, some_of
-from noisebatch.formats.files import open_text, reading_bar
-from noisebatch.formats.tables.cells import COMMA, POINT, decimal_marks
-from noisebatch.formats.tables.table import Dialect, Table, column_names, no_such_column, plain_name
+from noisebatch.formats.files import open_text
+from noisebatch.formats.tables.numbers import COMMA, POINT, Readings
+from noisebatch.formats.tables.spelling import plain_name
+from noisebatch.formats.tables.table import Dialect, Table, column_names, no_such_column
 
 log = logging.getLogger("noisebatch")
 
 MAX_BYTES = 2 << 30
 DELIMITERS = "\t;|,"
-HEAD_LINES, HEAD_CELLS = 200, 20_000
+HEAD_LINES, HEAD_CHARACTERS, HEAD_CELLS = 200, 1 << 18, 20_000
+FEW_TO_ADD = 10  # among fewer rows, the last may be the sum of the others by chance
 LONGEST_CELL = 1 << 24
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
@@ -35,12 +37,20 @@ class _Layout(NamedTuple):
 
 
 def read_delimited(
-    path: Path, dialect: Dialect, wanted: Sequence[str], as_text: Collection[str]
+    path: Path,
+    dialect: Dialect,
+    wanted: Sequence[str],
+    as_text: Collection[str],
+    unnamed: Callable[[int], list[str]],
 ) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     with open_text(path, dialect.encoding, "data.encoding") as text:
-        head = list(itertools.islice(text, HEAD_LINES))
-        layout = _find_header(path, head, wanted) if dialect.header else _numbered(head)
+        head = text.readlines(HEAD_CHARACTERS)
+        if not "".join(head).strip():
+            raise InputError(f"{path} is empty")
+        top = head[:HEAD_LINES]
+        layout = _find_header(path, top, wanted) if dialect.header else _headless(top, unnamed)
+        head += text.readlines(1)  # a long header may have filled it
         body = _Body(path, layout)
         body.read(itertools.chain(head, text))
     names = column_names(str(path), layout.header, [*wanted, *as_text])
@@ -50,15 +60,34 @@ def read_delimited(
         sep=layout.delimiter,
         names=names,
         usecols=range(len(names)),
-        dtype={name: str for name in names if name in as_text},
+        dtype=dict.fromkeys(as_text, str),
         # Where a semicolon file leaves its mark open, 1.234 must stay text, to be looked at.
         decimal="," if decimal == COMMA or (not decimal and layout.delimiter == ";") else ".",
         na_values=["", *dialect.missing],
         keep_default_na=False,
         skipinitialspace=True,
         low_memory=False,
-    )
-    return Table(str(path), frame.set_axis(np.array(body.lines)), dialect, "line", decimal)
+    ).set_axis(np.array(body.lines))
+    if body.ends_in_a_total() or _ends_in_sums(frame):
+        frame, body.left_out = frame[:-1], [*body.left_out, body.lines[-1]]
+    if not len(frame):
+        raise InputError(f"{path} has no rows")
+    if body.left_out:
+        numbers = some_of([str(number) for number in body.left_out])
+        log.warning("%s: left out, as a note, a header or a total: line %s", path, numbers)
+    return Table(str(path), frame, dialect, "line", decimal)
+
+
+def _ends_in_sums(frame: pd.DataFrame) -> bool:
+    """Whether most numbers of the last row add up those above them, whatever the row is called."""
+    if len(frame) <= FEW_TO_ADD:
+        return False
+    numbers = frame.select_dtypes("number").to_numpy(float)
+    above, last = numbers[:-1], numbers[-1]
+    known = np.isfinite(above)
+    sums = np.isclose(last, above.sum(0, where=known), rtol=1e-3)
+    sums &= np.abs(last) > above.max(0, where=known, initial=0)
+    return bool(sums.sum() > np.isfinite(last).sum() / 2)
 
 
 def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
@@ -82,30 +111,29 @@ def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Layout:
         words = sum(bool(re.match(r"[^\W\d]", cell)) for cell in layout.header)
         return found, len(layout.header) > 1, sum(map(bool, layout.header)) if found else words
 
-    if not "".join(head).strip():
-        raise InputError(f"{path} is empty")
     layout = max(_candidates(head), key=fit)
     numbers = any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in layout.header)
     if not fit(layout)[0] or (numbers and not any(map(str.isalpha, "".join(wanted)))):
         problem = no_such_column(str(path), wanted[0], layout.header)
+        if len(layout.header) == 1:
+            problem += ". Columns must be divided by commas, semicolons, tabs or bars"
         raise InputError(problem + ". If it has no header, set data.header=false" * numbers)
     return layout
 
 
-def _numbered(head: list[str]) -> _Layout:
+def _headless(head: list[str], unnamed: Callable[[int], list[str]]) -> _Layout:
     first = next((line for line in head if line.strip()), "")
     delimiter = next((each for each in DELIMITERS if each in first), ",")
     cells: list[str] = next(_records([first], delimiter), [])
-    return _Layout(delimiter, [str(at) for at in range(len(cells))], 0)
+    return _Layout(delimiter, unnamed(len(cells)), 0)
 
 
 def _decimal_mark(head: list[str], layout: _Layout) -> str | None:
     cells = itertools.chain.from_iterable(_records(head[layout.header_line :], layout.delimiter))
-    texts = pd.Series(list(itertools.islice(cells, HEAD_CELLS)), dtype="string")
-    shown, unclear = decimal_marks(texts)
-    if not shown and layout.delimiter != ";" and texts[unclear].str.contains(r"\.").any():
-        return POINT
-    return shown.pop() if len(shown) == 1 else None
+    texts = list({cell.strip() for cell in itertools.islice(cells, HEAD_CELLS)})
+    readings = Readings.of(texts)
+    dotted = any("." in text for text in itertools.compress(texts, readings.unclear))
+    return readings.mark or (POINT if dotted and layout.delimiter != ";" else None)
 
 
 class _Body:
@@ -114,31 +142,27 @@ class _Body:
     def __init__(self, path: Path, layout: _Layout) -> None:
         self.path, self.layout = path, layout
         self.content, self.lines = io.BytesIO(), array("q")
-        self._left_out: list[int] = []
+        self.left_out: list[int] = []
+        self._last = [""]
 
     def read(self, lines: Iterable[str]) -> None:
-        header, last = self.layout.header, (0, [""])
+        header = self.layout.header
         width = len(header)
         for number, text, cells in self._records_with_text(lines):
             blanks = cells.count("")
             plain = len(cells) == width and blanks < width - 1 and cells != header
             if plain or self._is_row(number, cells, len(cells) - blanks):
-                last = self.content.tell(), cells
-                if self.content.write(text.encode()) + last[0] > MAX_BYTES:
+                self.content.write(text.encode())
+                if self.content.tell() > MAX_BYTES:
                     raise InputError(f"{self.path} is over the limit of {MAX_BYTES >> 30} GiB")
                 self.lines.append(number)
-        if self._ends_in_a_total(last[1]):
-            self.content.truncate(last[0])
-            self._left_out.append(self.lines.pop())
+                self._last = cells
         if not self.lines:
             raise InputError(f"{self.path} has no rows")
-        if self._left_out:
-            numbers = some_of([str(number) for number in self._left_out])
-            log.warning("%s: left out, as a note, a header or a total: line %s", self.path, numbers)
         self.content.seek(0)
 
-    def _ends_in_a_total(self, cells: list[str]) -> bool:
-        first = next(filter(None, cells), "").strip()
+    def ends_in_a_total(self) -> bool:
+        first = next(filter(None, self._last), "").strip()
         return bool(_TOTAL.fullmatch(first)) and self.content.getvalue().count(first.encode()) == 1
 
     def _records_with_text(self, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str]]]:
@@ -147,8 +171,7 @@ class _Body:
         number = self.layout.header_line + 1
 
         def remembered() -> Iterator[str]:
-            rest = itertools.islice(lines, self.layout.header_line, None)
-            for line in reading_bar(rest, self.path):
+            for line in itertools.islice(lines, self.layout.header_line, None):
                 pending.append(line)
                 yield line
 
@@ -166,7 +189,7 @@ class _Body:
             return False
         is_note = filled == 1 and (len(header) > 2 or len(cells) < len(header))
         if cells == header or is_note:
-            self._left_out.append(number)
+            self.left_out.append(number)
             return False
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise InputError(

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,23 @@ from numpy.typing import NDArray
 
 from noisebatch.errors import InputError, NoisebatchError
 from noisebatch.formats.tables.delimited import MAX_BYTES, read_delimited
-from noisebatch.formats.tables.table import MAX_COLUMNS, Dialect, Table, column_names
+from noisebatch.formats.tables.table import MAX_COLUMNS, Dialect, Table, column_names, numbered
 
 PARQUET, NUMPY = (".parquet", ".pq"), (".npy", ".npz")
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
 def read_table(
-    path: Path, dialect: Dialect, wanted: Sequence[str], as_text: Collection[str] = ()
+    path: Path,
+    dialect: Dialect,
+    wanted: Sequence[str],
+    as_text: Collection[str] = (),
+    unnamed: Callable[[int], list[str]] = numbered,
 ) -> Table:
-    """`wanted` are columns that it should have. Those `as_text` are never taken for numbers."""
+    """`wanted` are columns that it should have. Those `as_text` are never taken for numbers.
+
+    `unnamed` gives the names for so many columns, if the file has none.
+    """
     suffix = path.suffix.lower()
     if suffix in (*WORKBOOKS, ".zip"):
         advice = "unpack it" if suffix == ".zip" else "save its sheet as CSV"
@@ -30,18 +37,28 @@ def read_table(
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB")
     if suffix not in (*PARQUET, *NUMPY):
-        return read_delimited(path, dialect, wanted, as_text)
+        return read_delimited(path, dialect, wanted, as_text, unnamed)
     with _reading(path):
         frame = pd.read_parquet(path) if suffix in PARQUET else frame_of(load_arrays(path))
-    return table_of(str(path), frame, dialect, [*wanted, *as_text])
+    return table_of(str(path), frame, dialect, [*wanted, *as_text], unnamed)
 
 
-def table_of(source: str, frame: pd.DataFrame, dialect: Dialect, wanted: Sequence[str]) -> Table:
+def table_of(
+    source: str,
+    frame: pd.DataFrame,
+    dialect: Dialect,
+    wanted: Sequence[str],
+    unnamed: Callable[[int], list[str]] = numbered,
+) -> Table:
     if not len(frame):
         raise InputError(f"{source} has no rows")
     if any(name is not None and name not in frame for name in frame.index.names):
         frame = frame.reset_index()
-    frame = frame.set_axis(column_names(source, frame.columns, wanted), axis=1)
+    header = list(map(str, frame.columns))
+    header = unnamed(len(header)) if header == numbered(len(header)) else header
+    frame = frame.set_axis(column_names(source, header, wanted), axis=1)
+    for name, durations in frame.select_dtypes("timedelta").items():
+        frame[name] = durations.dt.total_seconds()
     return Table(source, frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), dialect)
 
 

@@ -3,8 +3,9 @@
 import difflib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,20 @@ from numpy.typing import NDArray
 
 from noisebatch.errors import InputError, some_of
 from noisebatch.formats.labels import class_names
-from noisebatch.formats.tables import cells
-from noisebatch.formats.tables.cells import Floats
+from noisebatch.formats.tables.dates import are_dates, day_orders, parse_dates
+from noisebatch.formats.tables.numbers import (
+    COMMA,
+    POINT,
+    Floats,
+    Readings,
+    in_another_unit,
+    unit_of,
+)
+from noisebatch.formats.tables.spelling import plain_name
 
 MAX_COLUMNS = 100_000
-UNIT_SAMPLE = 1000
+SAMPLE = 1000
+NO_NUMBER = {"-", "–", "—", ".", "na", "n/a", "nan", "none", "null"}
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,33 @@ class Parsed(NamedTuple):
     unread: NDArray[np.bool_]
 
 
-def plain_name(name: object) -> str:
-    """What spellings of one column's name have in common."""
-    return unicodedata.normalize("NFC", " ".join(str(name).split())).casefold()
+class Texts(NamedTuple):
+    """A column's distinct texts, and each row's index into them, or −1 where it is missing."""
+
+    codes: NDArray[np.intp]
+    distinct: list[str]
+
+    def respelled(self, spell: Callable[[str], str], missing: Collection[str] = ()) -> "Texts":
+        """Texts that become alike are merged, and those that become empty are missing."""
+        found: dict[str, int] = {}
+        merged = [
+            found.setdefault(text, len(found)) if text and text not in missing else -1
+            for text in map(spell, self.distinct)
+        ]
+        return Texts(self.by_row(np.array(merged, np.intp), -1), list(found))
+
+    def by_row(self, of_texts: NDArray[Any], missing: object) -> NDArray[Any]:
+        return np.take(np.append(of_texts, np.array(missing)), self.codes)
+
+    def parsed(self, values: Floats) -> Parsed:
+        unread = np.isnan(values)
+        unread[unread] = [self.distinct[at].lower() not in NO_NUMBER for at in unread.nonzero()[0]]
+        return Parsed(self.by_row(values, np.nan), self.by_row(unread, False))
+
+
+def numbered(count: int) -> list[str]:
+    """Names for columns that have none."""
+    return [str(at) for at in range(count)]
 
 
 def column_names(source: str, header: Iterable[object], wanted: Iterable[str]) -> list[str]:
@@ -76,7 +110,20 @@ class Table:
     frame: pd.DataFrame
     dialect: Dialect
     counted_in: str = "row"
-    decimal: str | None = cells.POINT
+    decimal: str | None = POINT
+
+    @cached_property
+    def _columns(self) -> "dict[Any, pd.Series[Any]]":
+        return dict(self.frame.items())  # the frame would make a new Series at every look
+
+    @cached_property
+    def _texts(self) -> dict[str, Texts]:
+        return {}
+
+    @cached_property
+    def _parsed(self) -> dict[tuple[str, str | None], Parsed]:
+        """By name, and by the unit of numbers or None for dates."""
+        return {}
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -86,7 +133,7 @@ class Table:
         return list(self.frame.columns)
 
     def require(self, names: Iterable[str], setting: str = "") -> None:
-        if absent := [name for name in names if name not in self.frame]:
+        if absent := [name for name in names if name not in self._columns]:
             raise InputError(setting + no_such_column(self.source, absent[0], self.names))
 
     def rows(self, kept: NDArray[np.bool_]) -> "Table":
@@ -102,59 +149,62 @@ class Table:
             raise InputError(f"{self.place(row)}: {cell[:40]!r} in the column {name} {problem}")
 
     def holds_numbers(self, name: str) -> bool:
-        return self.frame[name].dtype.kind in "iuf"
+        return self._columns[name].dtype.kind in "iuf"
 
-    def texts(self, name: str) -> tuple[NDArray[Any], "pd.Series[str]"]:
-        """Each row's index into the column's distinct texts, or −1 where it is missing."""
-        column = self.frame[name]
-        codes, found = pd.factorize(column if column.dtype != object else column.astype("string"))
-        names = class_names(found.to_numpy()) if self.holds_numbers(name) else found
-        texts = pd.Series(names).astype("string").str.strip().str.normalize("NFC")
-        merged, distinct = pd.factorize(texts.mask(texts.isin(["", *self.dialect.missing])))
-        return np.append(merged, -1)[codes], pd.Series(distinct, dtype="string")
+    def texts(self, name: str) -> Texts:
+        if name not in self._texts:
+            column = self._columns[name]
+            cells = column.map(str, "ignore") if column.dtype == object else column
+            codes, found = cells.array.factorize()
+            names = class_names(np.asarray(found)) if self.holds_numbers(name) else found.tolist()
+            self._texts[name] = Texts(codes, names).respelled(_trimmed, self.dialect.missing)
+        return self._texts[name]
 
-    def has_digits(self, name: str) -> bool:
+    def holds_dates(self, name: str) -> bool:
         if self.holds_numbers(name):
-            return True
-        return bool(self.frame[name].astype("string").str.contains(r"\d").any())
+            return False
+        codes, distinct = self.texts(name)
+        sampled, counts = np.unique(codes[codes >= 0][:SAMPLE], return_counts=True)
+        return bool(counts[are_dates(distinct[at] for at in sampled)].sum() > counts.sum() / 2)
 
     def unit_of(self, name: str) -> str:
-        return "" if self.holds_numbers(name) else cells.unit_of(self.texts(name)[1][:UNIT_SAMPLE])
+        return "" if self.holds_numbers(name) else unit_of(self.texts(name).distinct[:SAMPLE])
 
     def numbers(self, name: str, unit: str = "") -> Parsed:
         """Each may be followed by the `unit`."""
         if self.holds_numbers(name):
-            values = self.frame[name].to_numpy(float, na_value=np.nan)
+            values = self._columns[name].to_numpy(float)
             return Parsed(values, np.zeros(len(self), bool))
-        codes, texts = self.texts(name)
-        texts = texts.str.removesuffix(unit) if unit else texts
-        shown, unclear = cells.decimal_marks(texts)
-        mark = self.dialect.decimal or (min(shown) if len(shown) == 1 else self.decimal)
+        if (name, unit) not in self._parsed:
+            self._parsed[name, unit] = self._parse_numbers(name, unit)
+        return self._parsed[name, unit]
+
+    def _parse_numbers(self, name: str, unit: str) -> Parsed:
+        texts = self.texts(name)
+        readings = Readings.of([text.removesuffix(unit) for text in texts.distinct])
+        mark = self.dialect.decimal or readings.mark or self.decimal
         if mark is None:
-            self.refuse(
-                name,
-                _by_row(unclear, codes, False),
-                "may have decimals or thousands; set data.decimal to point or comma",
-            )
-        return _parsed(cells.parse_numbers(texts, mark or cells.POINT), codes, texts)
+            problem = "may have decimals or thousands; set data.decimal to point or comma"
+            self.refuse(name, texts.by_row(readings.unclear, False), problem)
+        values = readings.comma if mark == COMMA else readings.point
+        odd = texts.by_row(in_another_unit(texts.distinct, values), False)
+        self.refuse(name, odd, "differs from the others in its currency or its % sign; convert it")
+        return texts.parsed(values)
 
     def dates(self, name: str) -> Parsed:
-        codes, texts = self.texts(name)
-        shown, unclear = cells.day_orders(texts)
+        if (name, None) not in self._parsed:
+            self._parsed[name, None] = self._parse_dates(name)
+        return self._parsed[name, None]
+
+    def _parse_dates(self, name: str) -> Parsed:
+        texts = self.texts(name)
+        distinct = pd.Series(texts.distinct, dtype="string")
+        shown, unclear = day_orders(distinct)
         if (day_first := self.dialect.day_first) is None and len(shown) != 1:
-            self.refuse(
-                name,
-                _by_row(unclear, codes, False),
-                "may have its day or its month first; set data.day_first to true or false",
-            )
-        values = cells.parse_dates(texts, any(shown) if day_first is None else day_first)
-        return _parsed(values, codes, texts)
+            problem = "may have its day or its month first; set data.day_first to true or false"
+            self.refuse(name, texts.by_row(unclear, False), problem)
+        return texts.parsed(parse_dates(distinct, any(shown) if day_first is None else day_first))
 
 
-def _by_row(of_texts: NDArray[Any], codes: NDArray[Any], missing: object) -> NDArray[Any]:
-    return np.take(np.append(of_texts, np.array(missing)), codes)
-
-
-def _parsed(values: Floats, codes: NDArray[Any], texts: "pd.Series[str]") -> Parsed:
-    unread = np.isnan(values) & ~texts.str.lower().isin(cells.NO_NUMBER).to_numpy(bool)
-    return Parsed(_by_row(values, codes, np.nan), _by_row(unread, codes, False))
+def _trimmed(cell: object) -> str:
+    return unicodedata.normalize("NFC", str(cell).strip())

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from tqdm import tqdm
 
 from noisebatch.data.batch import Batch
+from noisebatch.formats.files import progress_bar
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.sandbox import state_restored
 
@@ -39,11 +39,12 @@ def _features(model: nn.Module, head: nn.Module, batches: Iterable[Batch]) -> tu
     """What reaches the head in evaluation mode, and the labels."""
     features, labels = [], []
     hook = head.register_forward_pre_hook(lambda _, given: features.append(given[0]))
-    with hook, state_restored(model):
+    with hook, state_restored(model), progress_bar("Fitting the last layer", unit=" images") as bar:
         model.eval()
-        for batch in tqdm(batches, "Fitting the last layer", leave=False, disable=None):
+        for batch in batches:
             model(batch.inputs)
             labels.append(batch.targets)
+            bar.update(batch.size)
     return widen(torch.cat(features)), torch.cat(labels)
 
 

@@ -1,0 +1,59 @@
+"""Dates as spreadsheets write them. Each function takes a column's distinct texts."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.tseries.api import guess_datetime_format
+
+from noisebatch.formats.tables.numbers import Floats
+
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_DAY_AND_MONTH = r"^(\d\d?)[./-](\d\d?)[./-](?:\d{4}|\d\d)(?:[ T,].*)?$"
+_DATE = re.compile(
+    rf"\d{{4}}[./-]\d\d?[./-]\d\d?(?:[ T].*)?|{_DAY_AND_MONTH[1:-1]}"
+    rf"|(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{2,4}}(?:[ ,].*)?",
+    re.IGNORECASE,
+)
+
+
+def are_dates(texts: Iterable[str]) -> NDArray[np.bool_]:
+    return np.fromiter((bool(_DATE.fullmatch(text)) for text in texts), bool)
+
+
+def day_orders(texts: "pd.Series[str]") -> tuple[set[bool], NDArray[np.bool_]]:
+    """Whether some date can only have its day first, or second; and the dates that fit both."""
+    first, second = texts.str.extract(_DAY_AND_MONTH).astype(float).to_numpy().T
+    dotted = texts.str.match(r"\d\d?\.").to_numpy(bool)  # which no country writes month first
+    shown = {
+        order for order, only in ((True, (first > 12) | dotted), (False, second > 12)) if only.any()
+    }
+    return shown, (first <= 12) & (second <= 12) & (first != second)
+
+
+def parse_dates(texts: "pd.Series[str]", day_first: bool) -> Floats:
+    """Days since 1970, or NaN for what is no date."""
+    options: dict[str, Any] = {"errors": "coerce", "utc": True}
+
+    def days(dates: "pd.Series[str]", **form: Any) -> Floats:
+        since = pd.to_datetime(dates, **form, **options) - pd.Timestamp(0, tz="UTC").as_unit("s")
+        return np.array(since.dt.total_seconds() / 86400)
+
+    texts = texts.where(are_dates(texts.tolist()))
+    values = days(texts, format="ISO8601")
+    others = ~texts.str.match(r"\d{4}", na=True).to_numpy(bool)
+    if others.any() and (usual := _usual_form(texts[others], day_first)):
+        values[others] = days(texts[others], format=usual)
+    if (others := others & np.isnan(values)).any():  # pandas is slow to look at each one
+        values[others] = days(texts[others], format="mixed", dayfirst=day_first)
+    return values
+
+
+def _usual_form(dates: "pd.Series[str]", day_first: bool) -> str | None:
+    with warnings.catch_warnings(action="ignore"):  # of an order that is checked below
+        form = guess_datetime_format(dates.iloc[0], day_first) or ""
+    return None if form.startswith("%m" if day_first else "%d") and "%m" in form else form
