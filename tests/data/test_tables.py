@@ -247,6 +247,22 @@ def test_identifiers_are_left_out_with_a_warning(tmp_path, caplog):
     assert (found["n"], found["rooms"], found["size"]) == ("number", "category", "ignored")
 
 
+@pytest.mark.parametrize(
+    "change", [{"ignore": ["rooms"]}, {"categorical": ["rooms"]}, {"target": "rooms"}]
+)
+def test_an_earlier_runs_inputs_cannot_change(tmp_path, change):
+    columns = load(tmp_path, CLEAN).spec.columns
+    with pytest.raises(InputError, match=r"rooms was an input .* must stay a number"):
+        load(tmp_path, CLEAN, columns=columns, **change)
+
+
+def test_a_column_that_an_earlier_run_lacked_is_named(tmp_path, caplog):
+    clean = load(tmp_path, CLEAN, numeric=["built"])
+    later = load(tmp_path, FRAME.assign(floors=2), columns=clean.spec.columns, numeric=["built"])
+    torch.testing.assert_close(everything(later), everything(clean))
+    assert "had no such column: floors" in caplog.text
+
+
 def test_two_spellings_of_a_category_are_named(tmp_path, caplog):
     load(tmp_path, with_cell("town", 7, "KÖLN."))
     assert "'KÖLN.'" in caplog.text and "'Köln'" in caplog.text

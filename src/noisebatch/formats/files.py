@@ -31,7 +31,7 @@ class _CountedFile(io.FileIO):
     """Shows how much of it has been read."""
 
     def __init__(self, path: Path, bar: "tqdm[Any]") -> None:
-        super().__init__(path)
+        super().__init__(str(path))
         self._bar = bar
 
     def readinto(self, buffer: Any) -> int:

@@ -60,7 +60,9 @@ def load(
     tables = [_with_targets(table, target, numbers)]
     found = read_targets(tables, target, task, numbers)
     labels = found.values[0] if found.classes else np.zeros(len(tables[0]), np.int64)
-    if not described:
+    if described:
+        _check_against_earlier(table, described, kinds, target)
+    else:
         training = holdout.deal(labels, val_path is not None, test_path is not None)[0]
         described = _describe(tables[0], training, kinds | {target: "target"})
     in_file_order = sorted(described, key=lambda column: column.place)
@@ -107,6 +109,24 @@ def _describe(table: Table, training: Ids, kinds: dict[str, str]) -> list[Column
     return sorted(columns, key=lambda each: (each.std, each.categories, plain_name(each.name)))
 
 
+def _check_against_earlier(
+    table: Table, columns: Sequence[Column], kinds: dict[str, str], target: str
+) -> None:
+    """The weights of an earlier run fix which columns are inputs, and of what kind."""
+    asked = kinds | {target: "target"}
+    for column in columns:
+        kind = "number" if column.is_measured else column.kind
+        if column.is_used and asked.get(column.name, kind) != kind:
+            raise InputError(
+                f"data: {column.name} was an input of the run that this one starts from, so it "
+                f"must stay a {column.kind}"
+            )
+    known = {target, *(column.name for column in columns)}
+    if new := [name for name in table.names if name not in known and kinds.get(name) != "ignored"]:
+        message = "%s: left out, since the run that this one starts from had no such column: %s"
+        log.warning(message, table.source, some_of(new))
+
+
 def _with_targets(table: Table, target: str, numbers: bool) -> Table:
     if len(absent := table.frame.index[~(present := has_target(table, target, numbers))]):
         message = "%s: left out, since %s is empty or in data.missing: %s %s"
@@ -116,8 +136,6 @@ def _with_targets(table: Table, target: str, numbers: bool) -> Table:
 
 
 def _check_columns(source: str, target: str, columns: Sequence[Column]) -> None:
-    if any(column.is_used and column.name == target for column in columns):
-        raise InputError(f"data.target: {target} was an input of the run that this one starts from")
     if identifiers := [column.name for column in columns if column.kind == "identifier"]:
         log.warning(
             "%s: left out as an identifier or free text, since nearly every row has its own "
