@@ -11,6 +11,9 @@ from pathlib import Path
 from noisebatch.config.startup import preload
 from noisebatch.errors import InputError, NoisebatchError, naming_memory_errors, showing_warnings
 from noisebatch.formats.files import atomic_write
+lazy from noisebatch.prediction.files import read_inputs
+lazy from noisebatch.prediction.model import load_model
+lazy from noisebatch.prediction.output import write_predictions
 
 _OUR_HEADER = re.compile(rb'|file,(.*,)?prediction(_0,.*|,"?p\(.*)?\r?\n?')
 _TRUTH = {"true": True, "false": False}.__getitem__
@@ -67,11 +70,7 @@ def _predict(args: argparse.Namespace) -> None:
         raise InputError("name a file or a folder to predict")
     if args.out and args.out.exists() and not _may_replace(args.out, paths):
         raise InputError(f"--out: {args.out} holds something other than predictions")
-    # Imported here so that --help does not wait for torch.
     preload("noisebatch.prediction.output")
-    from noisebatch.prediction.files import read_inputs
-    from noisebatch.prediction.model import load_model
-    from noisebatch.prediction.output import write_predictions
 
     model = load_model(args.run, args.weights)
     inputs = read_inputs(paths, model.spec, model.settings["data"] | changes)

@@ -22,7 +22,7 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open
 BAR_DELAY = 0.5  # seconds
 
 
-def progress_bar(label: str, **options: Any) -> "tqdm[Any]":
+def progress_bar(label: str, **options: Any) -> tqdm[Any]:
     """On a terminal, and only while work lasts long enough to need one."""
     return tqdm(desc=label, leave=False, disable=None, delay=BAR_DELAY, **options)
 
@@ -30,7 +30,7 @@ def progress_bar(label: str, **options: Any) -> "tqdm[Any]":
 class _CountedFile(io.FileIO):
     """Shows how much of it has been read."""
 
-    def __init__(self, path: Path, bar: "tqdm[Any]") -> None:
+    def __init__(self, path: Path, bar: tqdm[Any]) -> None:
         super().__init__(str(path))
         self._bar = bar
 

@@ -1,6 +1,7 @@
 """How much a run may spend, and how much it has spent."""
 
 import math
+import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -27,8 +28,18 @@ class Spent:
     grad_evals: int = 0
     seconds: float = 0.0
 
-    def plus(self, **amounts: Any) -> "Spent":
+    def plus(self, **amounts: Any) -> Spent:
         return replace(self, **{unit: getattr(self, unit) + more for unit, more in amounts.items()})
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._since = time.perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the last lap."""
+        before, self._since = self._since, time.perf_counter()
+        return self._since - before
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Budget:
     limits: dict[str, float]
 
     @classmethod
-    def of(cls, settings: dict[str, float | None], population: int | None) -> "Budget":
+    def of(cls, settings: dict[str, float | None], population: int | None) -> Budget:
         limits = {unit: limit for unit, limit in settings.items() if limit is not None}
         if epochs := limits.pop("epochs", None):
             if population is None:

@@ -25,7 +25,7 @@ def are_dates(texts: Iterable[str]) -> NDArray[np.bool_]:
     return np.fromiter((bool(_DATE.fullmatch(text)) for text in texts), bool)
 
 
-def day_orders(texts: "pd.Series[str]") -> tuple[set[bool], NDArray[np.bool_]]:
+def day_orders(texts: pd.Series[str]) -> tuple[set[bool], NDArray[np.bool_]]:
     """Whether some date can only have its day first, or second; and the dates that fit both."""
     first, second = texts.str.extract(_DAY_AND_MONTH).astype(float).to_numpy().T
     dotted = texts.str.match(r"\d\d?\.").to_numpy(bool)  # which no country writes month first
@@ -35,11 +35,11 @@ def day_orders(texts: "pd.Series[str]") -> tuple[set[bool], NDArray[np.bool_]]:
     return shown, (first <= 12) & (second <= 12) & (first != second)
 
 
-def parse_dates(texts: "pd.Series[str]", day_first: bool) -> Floats:
+def parse_dates(texts: pd.Series[str], day_first: bool) -> Floats:
     """Days since 1970, or NaN for what is no date."""
     options: dict[str, Any] = {"errors": "coerce", "utc": True}
 
-    def days(dates: "pd.Series[str]", **form: Any) -> Floats:
+    def days(dates: pd.Series[str], **form: Any) -> Floats:
         since = pd.to_datetime(dates, **form, **options) - pd.Timestamp(0, tz="UTC").as_unit("s")
         return np.array(since.dt.total_seconds() / 86400)
 
@@ -53,7 +53,7 @@ def parse_dates(texts: "pd.Series[str]", day_first: bool) -> Floats:
     return values
 
 
-def _usual_form(dates: "pd.Series[str]", day_first: bool) -> str | None:
+def _usual_form(dates: pd.Series[str], day_first: bool) -> str | None:
     with warnings.catch_warnings(action="ignore"):  # of an order that is checked below
         form = guess_datetime_format(dates.iloc[0], day_first) or ""
     return None if form.startswith("%m" if day_first else "%d") and "%m" in form else form

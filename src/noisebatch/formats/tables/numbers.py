@@ -47,7 +47,7 @@ class Readings(NamedTuple):
     comma: Floats
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Readings":
+    def of(cls, texts: Sequence[str]) -> Readings:
         return cls(*(np.array([_value(text, mark) for text in texts]) for mark in (POINT, COMMA)))
 
     @property

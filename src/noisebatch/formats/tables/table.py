@@ -54,7 +54,7 @@ class Texts(NamedTuple):
     codes: NDArray[np.intp]
     distinct: list[str]
 
-    def respelled(self, spell: Callable[[str], str], missing: Collection[str] = ()) -> "Texts":
+    def respelled(self, spell: Callable[[str], str], missing: Collection[str] = ()) -> Texts:
         """Texts that become alike are merged, and those that become empty are missing."""
         found: dict[str, int] = {}
         merged = [
@@ -113,7 +113,7 @@ class Table:
     decimal: str | None = POINT
 
     @cached_property
-    def _columns(self) -> "dict[Any, pd.Series[Any]]":
+    def _columns(self) -> dict[Any, pd.Series[Any]]:
         return dict(self.frame.items())  # the frame would make a new Series at every look
 
     @cached_property
@@ -136,7 +136,7 @@ class Table:
         if absent := [name for name in names if name not in self._columns]:
             raise InputError(setting + no_such_column(self.source, absent[0], self.names))
 
-    def rows(self, kept: NDArray[np.bool_]) -> "Table":
+    def rows(self, kept: NDArray[np.bool_]) -> Table:
         return self if kept.all() else replace(self, frame=self.frame[kept])
 
     def place(self, row: int) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from noisebatch.errors import InputError
 from noisebatch.tensors.nested import map_tensors, tensors_in
 from noisebatch.tensors.partition import Partition
+from noisebatch.tensors.transfer import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +24,8 @@ class Selection:
     source: torch.Size
     index: Tensor
     rows: int
-    earlier: "Selection | None"
-    owners: dict["RowLayout", Tensor] = field(default_factory=dict)
+    earlier: Selection | None
+    owners: dict[RowLayout, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Selected:
     """The axis holds the latest selection, whose source had this layout."""
 
     axis: int
-    source: "RowLayout"
+    source: RowLayout
 
     def fits(self, shape: torch.Size, examples: int, selection: Selection | None) -> bool:
         if selection is None or shape[self.axis : self.axis + 1] != (selection.rows,):
@@ -69,7 +70,7 @@ class Selected:
         assert selection is not None
         if self.source not in selection.owners:
             source, index = selection.source, selection.index
-            along = self.source.owners(source, examples, selection.earlier).to(index.device)
+            along = upload(self.source.owners(source, examples, selection.earlier), index.device)
             selection.owners[self.source] = spread(along, self.source.axis, source)[index]
         return selection.owners[self.source]
 
@@ -121,7 +122,7 @@ class BatchLayout:
     axes: tuple[int | None, ...]
 
     @staticmethod
-    def candidates(batch: Any, axis: int | None = None) -> list["BatchLayout"]:
+    def candidates(batch: Any, axis: int | None = None) -> list[BatchLayout]:
         """The readings of a batch that are worth testing, the likeliest first."""
         shapes = [tensor.shape[:2] for tensor in tensors_in(batch)]
         if not any(shapes):
