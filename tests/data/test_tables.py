@@ -93,6 +93,9 @@ SAVED = {
     "full-width digits": changed("rooms", lambda v: chr(ord("０") + v)),
     "total in Dutch": CLEAN + f"{FRAME['size'].sum():.0f},{FRAME.rooms.sum()},Totaal,,,flat\n",
     "pandas' index": FRAME.to_csv(),
+    "a title in two cells": "Predicts:,kind\n" + CLEAN,
+    "a category in capitals": CLEAN.replace("Köln", "KÖLN", 1),
+    "a category with a full stop": CLEAN.replace("Köln", "Köln.", 1),
 }
 
 
@@ -168,6 +171,9 @@ REFUSED = {
         index=False, sep=";", float_format="%.3f"
     ),
     "line 2: '05/01/2020' .*data.day_first": changed("built", day("05/%m/%Y")),
+    "line 2: '15/01/55' .* either century": FRAME.assign(built=["15/01/55", "15/01/85"] * 30),
+    "line 2: '20-01-05' .* its year first": changed("built", day("%y-%m-%d")),
+    "line 9: '-3.4e.38' in the column size is too large": with_cell("size", 7, -3.4e38),
     "both Flat and flat": with_cell("kind", 7, "Flat"),
     "every row has kind a": FRAME.assign(kind="a"),
     "line 9: 'x' in the column kind is not a number": with_cell("rooms", 7, "x").rename(
@@ -263,9 +269,66 @@ def test_a_column_that_an_earlier_run_lacked_is_named(tmp_path, caplog):
     assert "had no such column: floors" in caplog.text
 
 
-def test_two_spellings_of_a_category_are_named(tmp_path, caplog):
-    load(tmp_path, with_cell("town", 7, "KÖLN."))
-    assert "'KÖLN.'" in caplog.text and "'Köln'" in caplog.text
+def test_two_spellings_are_one_category_unless_the_user_says_otherwise(tmp_path, caplog):
+    frame = FRAME[["kind"]].assign(key=["a", "A", "b"] * 20)
+    merged = load(tmp_path, frame, holdout=Holdout(0, 0))
+    assert everything(merged)[0][0][:3].tolist() == [[1, 0], [1, 0], [0, 1]]
+    assert "'a' and 'A' count as one category" in caplog.text
+    apart = load(tmp_path, frame, holdout=Holdout(0, 0), categorical=["key"])
+    assert everything(apart)[0][0][:3].tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, 1]]
+
+
+def test_a_class_that_is_called_as_its_column_is_no_header(tmp_path):
+    frame = FRAME.rename(columns={"kind": "flat"})
+    saved, clean = (load(tmp_path, frame.to_csv(index=index), "flat") for index in (True, False))
+    torch.testing.assert_close(everything(saved), everything(clean))
+
+
+@pytest.mark.parametrize("target", ["0", "-1"])
+def test_a_row_that_holds_the_targets_place_is_no_header(tmp_path, target):
+    with pytest.raises(InputError, match=r"data\.header=false"):
+        load(tmp_path, "1,52,1\n0,31,-1\n" * 10, target)
+    assert load(tmp_path, ",0,1\n" + "0,1,52\n1,0,31\n" * 10, "0").train.size == 16
+
+
+def test_lines_above_the_header_are_named(tmp_path, caplog):
+    load(tmp_path, "Homes\n,,\nIn 2020\n" + CLEAN)
+    assert caplog.text.endswith("line 1, 3\n")
+
+
+@pytest.mark.parametrize("form", ["csv", "text", "parquet"])
+def test_a_number_can_stand_for_a_missing_value(tmp_path, form):
+    frame, path = FRAME.assign(rooms=np.float32([1, 2, -999.9] * 20)), tmp_path / f"a.{form}"
+    if form == "parquet":
+        frame.to_parquet(path)
+    else:
+        frame.to_csv(path, float_format="%.2f €" if form == "text" else None)
+    columns = table.load(Holdout(0, 0), str(path), "kind", missing=["-999.9"]).spec.columns
+    assert [(c["mean"], c["gaps"]) for c in columns if c["name"] == "rooms"] == [(1.5, True)]
+
+
+def test_dates_that_contradict_the_setting_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"line 4: '01/15/20' .*data.day_first=true"):
+        load(tmp_path, SAVED["month first"], day_first=True)
+
+
+def test_rounding_errors_are_no_variation(tmp_path):
+    assert kinds(load(tmp_path, FRAME.assign(rooms=[0.3, 0.1 + 0.2] * 30)))["rooms"] == "constant"
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"size": None}, "size are missing"),
+        ({"size": 100 * FRAME["size"]}, "size are far outside"),
+        ({"town": None}, "town, the model has learnt nothing of an empty cell"),
+        ({"town": FRAME.town.str.upper(), "rooms": FRAME.rooms.astype(float)}, None),
+    ],
+)
+def test_what_training_did_not_have_is_named(tmp_path, caplog, change, warning):
+    FRAME.assign(**change).to_csv(path := tmp_path / "test.csv", index=False)
+    load(tmp_path, FRAME, test_path=path, categorical=["rooms"])
+    assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -273,6 +336,7 @@ def test_two_spellings_of_a_category_are_named(tmp_path, caplog):
     [
         (["None", "some"], ["None", "some"]),
         (["007", "7"], ["007", "7"]),
+        ([10**17 + 1, 10**17 + 2], [str(10**17 + 1), str(10**17 + 2)]),
         (["-1", "+1.0"], ["-1", "1"]),
         (list(range(20, 80, 5)), None),
     ],

@@ -1,7 +1,6 @@
 """A table with a target column."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -148,13 +147,9 @@ def _check_columns(source: str, target: str, columns: Sequence[Column]) -> None:
 
 
 def _notes(columns: Sequence[Column]) -> Iterator[str]:
-    counts = Counter(column.kind for column in columns)
-    kinds = {"number": "numbers", "date": "dates", "category": "categories"}
-    yield "the columns are " + ", ".join(
-        f"{counts[k]} of {v}" for k, v in kinds.items() if counts[k]
-    )
-    remarks = {
-        "categories": [c.name for c in columns if c.kind == "category"],
+    kinds = {"numbers": "number", "dates": "date", "categories": "category"}
+    remarks = {label: [c.name for c in columns if c.kind == kind] for label, kind in kinds.items()}
+    remarks |= {
         f"cut to their {MOST_CATEGORIES:,} commonest categories": [
             c.name for c in columns if len(c.categories) == MOST_CATEGORIES
         ],

@@ -2,13 +2,14 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from noisebatch.data.order import Ids
 from noisebatch.formats.tables.numbers import Floats
-from noisebatch.formats.tables.spelling import lookalikes, plain_text
+from noisebatch.formats.tables.spelling import lookalikes, plain_text, plain_value
 from noisebatch.formats.tables.table import Parsed, Table, Texts
 
 log = logging.getLogger("noisebatch")
@@ -16,6 +17,8 @@ log = logging.getLogger("noisebatch")
 MOST_CATEGORIES = 1000
 NEARLY_ALL = 0.9
 FEW_ROWS = 20  # in fewer, values are all different by chance
+LARGEST = 1e38  # float32 ends soon after, and its end often stands for a missing value
+ROUNDING = 1e-14  # a smaller relative spread is that of 0.1 + 0.2 and 0.3
 ADVICE = "correct it, or add it to data.missing"
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|index|idx|key|no\.?|nr\.?)|column \d+|unnamed.*)|.*[a-z]I[dD]"
@@ -77,6 +80,7 @@ def measured(table: Table, column: Column, advice: str = ADVICE) -> Floats:
     wanted = f"a {column.kind} of {column.unit}" if column.unit else f"a {column.kind}"
     table.refuse(column.name, unread, f"is not {wanted}; {advice}")
     table.refuse(column.name, np.isinf(values), f"is not finite; {ADVICE}")
+    table.refuse(column.name, np.abs(values) > LARGEST, f"is too large; {ADVICE}")
     return values
 
 
@@ -85,11 +89,11 @@ def describe_column(table: Table, name: str, training: Ids, kind: str | None = N
     if kind in ("ignored", "target"):
         return Column(name, kind)
     if kind == "category":
-        return _categorical(table, name, training)
+        return _categorical(table, name, training, plain_text)
     dated = table.holds_dates(name)
     column = Column(name, "date") if dated else Column(name, "number", unit=table.unit_of(name))
     if not (kind or column.unit or is_mostly_read(table, name, _parse(table, column))):
-        return _categorical(table, name, training)
+        return _judged_categorical(table, name, training)
     values = measured(table, column, f"{ADVICE}, or name the column in data.categorical")
     if not (kind or dated) and _counts_rows(name, values):
         return Column(name, "identifier")
@@ -107,36 +111,42 @@ def _counts_rows(name: str, values: Floats) -> bool:
 
 def _standardised(column: Column, values: Floats) -> Column:
     known = values[~np.isnan(values)]
-    gaps, varies = len(known) < len(values), len(known) and known.min() < known.max()
-    if not len(known) or not (gaps or varies):
+    if not len(known):
         return Column(column.name, "constant")
-    std = float(known.std()) if varies else 1.0
-    return replace(column, mean=float(known.mean()), std=std, gaps=gaps)
+    mean, std, gaps = float(known.mean()), float(known.std()), len(known) < len(values)
+    if not (varies := std > ROUNDING * abs(mean)) and not gaps:
+        return Column(column.name, "constant")
+    return replace(column, mean=mean, std=std if varies else 1.0, gaps=gaps)
 
 
-def _categorical(table: Table, name: str, training: Ids) -> Column:
+def _judged_categorical(table: Table, name: str, training: Ids) -> Column:
+    column = _categorical(table, name, training, plain_value)
+    if column.is_used and (alike := lookalikes(table.texts(name).distinct)):
+        log.warning(
+            "%s: in the column %s, %s count as one category; to keep them apart, name it in "
+            "data.categorical",
+            table.source,
+            name,
+            " and ".join(map(repr, alike)),
+        )
+    return column
+
+
+def _categorical(table: Table, name: str, training: Ids, spell: Callable[[str], str]) -> Column:
     """What occurs only once shares no input, so the model learns what to do with a new category."""
-    codes, texts = category_texts(table, name)
+    codes, texts = category_texts(table, name, spell)
     counts = np.bincount(codes[training], minlength=len(texts))
     filled = counts[:-1]
     if np.count_nonzero(counts) < 2:
         return Column(name, "constant")
     if filled.sum() >= FEW_ROWS and (filled == 1).sum() >= NEARLY_ALL * filled.sum():
         return Column(name, "identifier")
-    if alike := lookalikes(texts[:-1]):
-        message = "%s: in the column %s, %s count as different categories; spell them alike if not"
-        log.warning(message, table.source, name, " and ".join(map(repr, alike)))
     repeated = sorted((-counts[at], texts[at]) for at in np.flatnonzero(counts > 1))
     kept = sorted(text for _, text in repeated[:MOST_CATEGORIES])
     return Column(name, "category", categories=kept) if kept else Column(name, "identifier")
 
 
-def category_texts(table: Table, name: str) -> Texts:
+def category_texts(table: Table, name: str, spell: Callable[[str], str] = plain_text) -> Texts:
     """The last is the empty one, which stands for a missing cell."""
-    codes, texts = table.texts(name).respelled(_as_category)
+    codes, texts = table.texts(name).respelled(spell)
     return Texts(codes % (len(texts) + 1), [*texts, ""])
-
-
-def _as_category(text: str) -> str:
-    # Spreadsheets write TRUE where Python wrote True.
-    return text.lower() if text.lower() in ("true", "false") else plain_text(text)

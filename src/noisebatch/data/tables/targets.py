@@ -13,7 +13,7 @@ from noisebatch.formats.labels import FEW_CLASSES, Verdict, class_names, judge_l
 from noisebatch.formats.tables.spelling import lookalikes
 from noisebatch.formats.tables.table import Table
 
-_CODE = re.compile(r"0\d+")
+_CODE = re.compile(r"0\d+|\d{16,}")
 
 
 class Targets(NamedTuple):
@@ -25,7 +25,7 @@ class Targets(NamedTuple):
 
 
 def are_numbers(table: Table, target: str, task: str) -> bool:
-    """Codes such as 007 are words."""
+    """Codes are words: 007, or one with more digits than a float keeps."""
     if task == "regression" or table.holds_numbers(target):
         return True
     if task == "auto" and (unit := table.unit_of(target)):

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,10 @@ from pandas.tseries.api import guess_datetime_format
 from noisebatch.formats.tables.numbers import Floats
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
-_DAY_AND_MONTH = r"^(\d\d?)[./-](\d\d?)[./-](?:\d{4}|\d\d)(?:[ T,].*)?$"
+_IN_FIGURES = r"^(\d\d?)[./-](\d\d?)[./-](\d{4}|\d\d)(?:[ T,].*)?$"
+_FAR_OFF = (pd.Timestamp("2050") - pd.Timestamp(0)).days
 _DATE = re.compile(
-    rf"\d{{4}}[./-]\d\d?[./-]\d\d?(?:[ T].*)?|{_DAY_AND_MONTH[1:-1]}"
+    rf"\d{{4}}[./-]\d\d?[./-]\d\d?(?:[ T].*)?|{_IN_FIGURES[1:-1]}"
     rf"|(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{2,4}}(?:[ ,].*)?",
     re.IGNORECASE,
 )
@@ -25,14 +26,36 @@ def are_dates(texts: Iterable[str]) -> NDArray[np.bool_]:
     return np.fromiter((bool(_DATE.fullmatch(text)) for text in texts), bool)
 
 
-def day_orders(texts: pd.Series[str]) -> tuple[set[bool], NDArray[np.bool_]]:
-    """Whether some date can only have its day first, or second; and the dates that fit both."""
-    first, second = texts.str.extract(_DAY_AND_MONTH).astype(float).to_numpy().T
-    dotted = texts.str.match(r"\d\d?\.").to_numpy(bool)  # which no country writes month first
-    shown = {
-        order for order, only in ((True, (first > 12) | dotted), (False, second > 12)) if only.any()
-    }
-    return shown, (first <= 12) & (second <= 12) & (first != second)
+class Orders(NamedTuple):
+    """The dates that can only have their day first, or their month; and those that fit both.
+
+    Attributes:
+        year_first: those whose last figure runs through a month's days, as in 24-03-31.
+    """
+
+    day_first: NDArray[np.bool_]
+    month_first: NDArray[np.bool_]
+    unclear: NDArray[np.bool_]
+    year_first: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, texts: pd.Series[str]) -> Orders:
+        figures = texts.str.extract(_IN_FIGURES).astype(float)
+        first, second, last = figures.to_numpy().T
+        dotted = texts.str.match(r"\d\d?\.\d").to_numpy(bool)  # which no country writes month first
+        firsts, _, lasts = figures.nunique()
+        ends_in_days = lasts > max(firsts, 20) and not ((second > 12) | (last > 31)).any()
+        return cls(
+            ((first > 12) | dotted) & (second <= 12),
+            (second > 12) & (first <= 12),
+            (first <= 12) & (second <= 12) & (first != second),
+            (last > 0) & ends_in_days,
+        )
+
+
+def lack_a_century(texts: pd.Series[str], days: Floats) -> NDArray[np.bool_]:
+    """pandas reads the year 55 as 2055, though it is more often one of birth."""
+    return (days >= _FAR_OFF) & ~texts.str.contains(r"\d{4}").to_numpy(bool)
 
 
 def parse_dates(texts: pd.Series[str], day_first: bool) -> Floats:

@@ -18,7 +18,7 @@ from noisebatch.errors import InputError, some_of
 from noisebatch.formats.files import open_text
 from noisebatch.formats.tables.numbers import COMMA, POINT, Readings
 from noisebatch.formats.tables.spelling import plain_name
-from noisebatch.formats.tables.table import Dialect, Table, column_names, no_such_column
+from noisebatch.formats.tables.table import Dialect, Table, column_names, no_such_column, numbered
 
 log = logging.getLogger("noisebatch")
 
@@ -34,6 +34,11 @@ class _Layout(NamedTuple):
     delimiter: str
     header: list[str]
     header_line: int  # the last line before the rows
+    lines_above: int = 0
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.header))
 
 
 def read_delimited(
@@ -72,8 +77,10 @@ def read_delimited(
         frame, body.left_out = frame[:-1], [*body.left_out, body.lines[-1]]
     if not len(frame):
         raise InputError(f"{path} has no rows")
-    if body.left_out:
-        numbers = some_of([str(number) for number in body.left_out])
+    above = enumerate(head[: layout.lines_above], 1)
+    titles = [number for number, line in above if line.strip(DELIMITERS + ' "\n')]
+    if left_out := titles + body.left_out:
+        numbers = some_of([str(number) for number in left_out])
         log.warning("%s: left out, as a note, a header or a total: line %s", path, numbers)
     return Table(str(path), frame, dialect, "line", decimal)
 
@@ -97,28 +104,39 @@ def _records(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
 def _candidates(head: list[str]) -> Iterator[_Layout]:
     for delimiter in DELIMITERS:
         with suppress(csv.Error):
-            records = _records(head, delimiter)
+            records, above = _records(head, delimiter), 0
             for cells in records:
-                yield _Layout(delimiter, cells, records.line_num)
+                yield _Layout(delimiter, cells, records.line_num, above)
+                above = records.line_num
 
 
 def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Layout:
-    """The first row with the most of the wanted names, and of those the fullest."""
-    names = set(map(plain_name, wanted))
-
-    def fit(layout: _Layout) -> tuple[int, bool, int]:
-        found = len(names & set(map(plain_name, layout.header)))
-        words = sum(bool(re.match(r"[^\W\d]", cell)) for cell in layout.header)
-        return found, len(layout.header) > 1, sum(map(bool, layout.header)) if found else words
-
-    layout = max(_candidates(head), key=fit)
-    numbers = any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in layout.header)
-    if not fit(layout)[0] or (numbers and not any(map(str.isalpha, "".join(wanted)))):
-        problem = no_such_column(str(path), wanted[0], layout.header)
-        if len(layout.header) == 1:
-            problem += ". Columns must be divided by commas, semicolons, tabs or bars"
-        raise InputError(problem + ". If it has no header, set data.header=false" * numbers)
+    """The first row with the most of the wanted names that is not as bare as a title."""
+    names, layouts = set(map(plain_name, wanted)), list(_candidates(head))
+    found = [len(names & set(map(plain_name, layout.header))) for layout in layouts]
+    if not (most := max(found)):
+        raise _no_header(path, wanted[0], max(layouts, key=_words).header)
+    layouts = [layout for layout, count in zip(layouts, found, strict=True) if count == most]
+    # Not the fullest: a header may leave the index unnamed, and a class be called as its column is.
+    enough = max(2, max(layout.filled for layout in layouts) / 2)
+    layout = max(layouts, key=lambda each: (min(each.filled, enough), len(each.header) > 1))
+    places = {"", *numbered(len(layout.header) + 1)}
+    if len(wanted) == 1 and wanted[0] in {*places, "-1"} and not places.issuperset(layout.header):
+        raise InputError(f"{path} seems to have no header; if so, set data.header=false")
     return layout
+
+
+def _words(layout: _Layout) -> tuple[bool, int]:
+    return len(layout.header) > 1, sum(cell[:1].isalpha() for cell in layout.header)
+
+
+def _no_header(path: Path, name: str, likeliest: list[str]) -> InputError:
+    problem = no_such_column(str(path), name, likeliest)
+    if len(likeliest) == 1:
+        problem += ". Columns must be divided by commas, semicolons, tabs or bars"
+    if any(re.fullmatch(r"-?\d*[.,]?\d+", cell) for cell in likeliest):
+        problem += ". If it has no header, set data.header=false"
+    return InputError(problem)
 
 
 def _headless(head: list[str], unnamed: Callable[[int], list[str]]) -> _Layout:

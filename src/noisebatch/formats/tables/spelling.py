@@ -1,5 +1,6 @@
 """Texts that are typed in different ways, and mean the same."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,9 +18,14 @@ def plain_name(name: str) -> str:
     return plain_text(name).casefold()
 
 
+def plain_value(text: str) -> str:
+    """What spellings of one category have in common. pandas writes 7 as 7.0 beside a gap."""
+    return re.sub(r"(?<=\d)\.0$|(?<=\w)\.$", "", plain_name(text))
+
+
 def lookalikes(texts: Iterable[str]) -> list[str]:
     """The first few that differ only in typography, case or a last full stop, if any do."""
     groups = defaultdict(list)
     for text in texts:
-        groups[plain_name(text).removesuffix(".")].append(text)
+        groups[plain_value(text)].append(text)
     return next((group for group in groups.values() if len(group) > 1), [])

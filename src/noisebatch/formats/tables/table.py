@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from noisebatch.errors import InputError, some_of
 from noisebatch.formats.labels import class_names
-from noisebatch.formats.tables.dates import are_dates, day_orders, parse_dates
+from noisebatch.formats.tables.dates import Orders, are_dates, lack_a_century, parse_dates
 from noisebatch.formats.tables.numbers import (
     COMMA,
     POINT,
@@ -28,6 +28,7 @@ from noisebatch.formats.tables.spelling import plain_name
 MAX_COLUMNS = 100_000
 SAMPLE = 1000
 NO_NUMBER = {"-", "–", "—", ".", "na", "n/a", "nan", "none", "null"}
+IN_FULL = "write the years in full"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,18 @@ class Dialect:
     decimal: str | None = None
     day_first: bool | None = None
     missing: Sequence[str] = ()
+
+    @cached_property
+    def _missing_numbers(self) -> Floats:
+        """Such as −999, also as a file of float32 would round them."""
+        values = Readings.of(self.missing).point
+        values = values[~np.isnan(values)]
+        with np.errstate(over="ignore"):
+            return np.append(values, values.astype(np.float32))
+
+    def without_missing(self, values: Floats) -> Floats:
+        missing = self._missing_numbers
+        return np.where(np.isin(values, missing), np.nan, values) if len(missing) else values
 
 
 class Parsed(NamedTuple):
@@ -173,7 +186,7 @@ class Table:
     def numbers(self, name: str, unit: str = "") -> Parsed:
         """Each may be followed by the `unit`."""
         if self.holds_numbers(name):
-            values = self._columns[name].to_numpy(float)
+            values = self.dialect.without_missing(self._columns[name].to_numpy(float))
             return Parsed(values, np.zeros(len(self), bool))
         if (name, unit) not in self._parsed:
             self._parsed[name, unit] = self._parse_numbers(name, unit)
@@ -189,7 +202,8 @@ class Table:
         values = readings.comma if mark == COMMA else readings.point
         odd = texts.by_row(in_another_unit(texts.distinct, values), False)
         self.refuse(name, odd, "differs from the others in its currency or its % sign; convert it")
-        return texts.parsed(values)
+        values, unread = texts.parsed(values)
+        return Parsed(self.dialect.without_missing(values), unread)
 
     def dates(self, name: str) -> Parsed:
         if (name, None) not in self._parsed:
@@ -199,11 +213,22 @@ class Table:
     def _parse_dates(self, name: str) -> Parsed:
         texts = self.texts(name)
         distinct = pd.Series(texts.distinct, dtype="string")
-        shown, unclear = day_orders(distinct)
-        if (day_first := self.dialect.day_first) is None and len(shown) != 1:
-            problem = "may have its day or its month first; set data.day_first to true or false"
-            self.refuse(name, texts.by_row(unclear, False), problem)
-        return texts.parsed(parse_dates(distinct, any(shown) if day_first is None else day_first))
+        orders, day_first = Orders.of(distinct), self.dialect.day_first
+
+        def refuse(wrong: NDArray[np.bool_], problem: str) -> None:
+            self.refuse(name, texts.by_row(wrong, False), problem)
+
+        if day_first is None:
+            refuse(orders.year_first, f"may have its year first; {IN_FULL}, or set data.day_first")
+            if (day_first := bool(orders.day_first.any())) == orders.month_first.any():
+                problem = "may have its day or its month first; set data.day_first to true or false"
+                refuse(orders.unclear, problem)
+        elif orders.unclear.any():
+            against = orders.month_first if day_first else orders.day_first
+            refuse(against, f"does not fit data.day_first={str(day_first).lower()}")
+        days = parse_dates(distinct, day_first)
+        refuse(lack_a_century(distinct, days), f"may be in either century; {IN_FULL}")
+        return texts.parsed(days)
 
 
 def _trimmed(cell: object) -> str:
