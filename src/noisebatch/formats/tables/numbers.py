@@ -65,11 +65,12 @@ class Readings(NamedTuple):
 
 def in_another_unit(texts: Sequence[str], values: Floats) -> NDArray[np.bool_]:
     """The amounts that cannot be compared with most: in another currency, or not in percent."""
-    amounts, joined = np.abs(values) > 0, "".join(texts)
+    amounts: NDArray[np.bool_] = np.abs(values) > 0
+    joined = "".join(texts)
     odd = np.zeros(len(texts), bool)
 
     def having(symbol: str) -> NDArray[np.bool_]:
-        return amounts & np.array([symbol in text for text in texts])
+        return amounts & np.fromiter((symbol in text for text in texts), bool)
 
     currencies = sorted((having(each) for each in _CURRENCIES if each in joined), key=np.sum)
     percent = sorted((having("%"), amounts & ~having("%")), key=np.sum) if "%" in joined else []
