@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 from noisebatch.data.images.levels import (
     Levels,
@@ -26,6 +25,7 @@ from noisebatch.data.images.pixels import Pixels
 from noisebatch.data.streamed import PARCEL
 from noisebatch.data.workers import start_method
 from noisebatch.errors import InputError
+from noisebatch.formats.files import progress_bar
 from noisebatch.tensors.partition import Partition
 
 ImageSource = str | Path | Image.Image
@@ -177,7 +177,7 @@ def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
         num_workers=workers,
         multiprocessing_context=start_method(workers),
     )
-    with tqdm(total=len(files), desc="Reading images", unit="", leave=False, disable=None) as bar:
+    with progress_bar("Reading images", total=len(files), unit="") as bar:
         for rows, (parcel, found) in zip(parcels, loader, strict=True):
             faults += found
             if keep:

@@ -1,9 +1,8 @@
 """A table with a target column."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,9 @@ from noisebatch.data.tables.columns import MOST_CATEGORIES, Column, describe_col
 from noisebatch.data.tables.encoding import encode
 from noisebatch.data.tables.targets import are_numbers, has_target, read_targets
 from noisebatch.errors import InputError, some_of
+from noisebatch.formats.files import progress_bar
 from noisebatch.formats.tables.reading import load_arrays, read_table
+from noisebatch.formats.tables.spelling import plain_name
 from noisebatch.formats.tables.table import Dialect, Table
 
 log = logging.getLogger("noisebatch")
@@ -58,11 +59,13 @@ def load(
     tables = [_with_targets(table, target, numbers)]
     found = read_targets(tables, target, task, numbers)
     labels = found.values[0] if found.classes else np.zeros(len(tables[0]), np.int64)
-    if not described:
+    if described:
+        _check_against_earlier(table, described, kinds, target)
+    else:
         training = holdout.deal(labels, val_path is not None, test_path is not None)[0]
-        names = [name for name in table.names if name != target]
-        described = [describe_column(tables[0], name, training, kinds.get(name)) for name in names]
-    _check_columns(table.source, target, described)
+        described = _describe(tables[0], training, kinds | {target: "target"})
+    in_file_order = sorted(described, key=lambda column: column.place)
+    _check_columns(table.source, target, in_file_order)
     if held_out := [each for each in (val_path, test_path) if each is not None]:
         texts = [column.name for column in described if column.kind == "category"]
         others = (_read(each, target, table.dialect, texts)[0] for each in held_out)
@@ -76,9 +79,9 @@ def load(
     val, test = (None if own is None else split(i) for own, i in ((val_path, 1), (test_path, -1)))
     train, val, test = holdout.divide(labels, lambda members: split(0, members), val, test)
     spec = DataSpec("table", [rows[0].width], len(found.classes or [target]), found.classes)
-    spec = replace(spec, target=target, columns=[asdict(column) for column in described])
+    spec = replace(spec, target=target, columns=[vars(column) for column in described])
     counts = train.count_classes(spec)
-    return Splits(spec, train, val, test, found.reason, counts, tuple(_notes(described)))
+    return Splits(spec, train, val, test, found.reason, counts, tuple(_notes(in_file_order)))
 
 
 def _read(path: str, target: str, dialect: Dialect, texts: Sequence[str]) -> tuple[Table, str]:
@@ -95,17 +98,43 @@ def _read(path: str, target: str, dialect: Dialect, texts: Sequence[str]) -> tup
     return table, target
 
 
+def _describe(table: Table, training: Ids, kinds: dict[str, str]) -> list[Column]:
+    """Sorted by what they hold, so that neither their order nor a lack of names matters."""
+    names = progress_bar("Measuring", iterable=table.names, unit=" columns")
+    columns = [
+        replace(describe_column(table, name, training, kinds.get(name)), place=place)
+        for place, name in enumerate(names)
+    ]
+    return sorted(columns, key=lambda each: (each.std, each.categories, plain_name(each.name)))
+
+
+def _check_against_earlier(
+    table: Table, columns: Sequence[Column], kinds: dict[str, str], target: str
+) -> None:
+    """The weights of an earlier run fix which columns are inputs, and of what kind."""
+    asked = kinds | {target: "target"}
+    for column in columns:
+        kind = "number" if column.is_measured else column.kind
+        if column.is_used and asked.get(column.name, kind) != kind:
+            raise InputError(
+                f"data: {column.name} was an input of the run that this one starts from, so it "
+                f"must stay a {column.kind}"
+            )
+    known = {target, *(column.name for column in columns)}
+    if new := [name for name in table.names if name not in known and kinds.get(name) != "ignored"]:
+        message = "%s: left out, since the run that this one starts from had no such column: %s"
+        log.warning(message, table.source, some_of(new))
+
+
 def _with_targets(table: Table, target: str, numbers: bool) -> Table:
     if len(absent := table.frame.index[~(present := has_target(table, target, numbers))]):
-        message = "%s: %d rows have no %s, and are left out: %s %s"
+        message = "%s: left out, since %s is empty or in data.missing: %s %s"
         places = some_of(absent.astype(str).tolist())
-        log.warning(message, table.source, len(absent), target, table.counted_in, places)
+        log.warning(message, table.source, target, table.counted_in, places)
     return table.rows(present)
 
 
 def _check_columns(source: str, target: str, columns: Sequence[Column]) -> None:
-    if any(column.is_used and column.name == target for column in columns):
-        raise InputError(f"data.target: {target} was an input of the run that this one starts from")
     if identifiers := [column.name for column in columns if column.kind == "identifier"]:
         log.warning(
             "%s: left out as an identifier or free text, since nearly every row has its own "
@@ -118,13 +147,9 @@ def _check_columns(source: str, target: str, columns: Sequence[Column]) -> None:
 
 
 def _notes(columns: Sequence[Column]) -> Iterator[str]:
-    counts = Counter(column.kind for column in columns)
-    kinds = {"number": "numbers", "date": "dates", "category": "categories"}
-    yield "the columns are " + ", ".join(
-        f"{counts[k]} of {v}" for k, v in kinds.items() if counts[k]
-    )
-    remarks = {
-        "categories": [c.name for c in columns if c.kind == "category"],
+    kinds = {"numbers": "number", "dates": "date", "categories": "category"}
+    remarks = {label: [c.name for c in columns if c.kind == kind] for label, kind in kinds.items()}
+    remarks |= {
         f"cut to their {MOST_CATEGORIES:,} commonest categories": [
             c.name for c in columns if len(c.categories) == MOST_CATEGORIES
         ],
