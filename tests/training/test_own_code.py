@@ -32,6 +32,8 @@ def test_a_collate_function_pads_each_batch(train, settings):
 
 def test_dict_examples_reach_a_built_in_model(train):
     run = train(f"{RECORDS} data.target_key=sign data.ignore_keys=[note]")
+    pairs = train(f"data=custom data._target_=own.signs {SMALL} budget.steps=30")
+    assert run.summary["test_loss"] == pairs.summary["test_loss"]
     assert run.summary["test_accuracy"] > 0.8
 
 
