@@ -108,6 +108,10 @@ def test_torchrun_matches_one_process_in_one_folder_and_survives_a_killed_rank(t
     (folder,) = (tmp_path / "outputs").iterdir()
     assert_close_runs(Outcome(folder), train(settings))
 
+    again = [*TORCHRUN, *COMMAND[1:], *settings.split(), f"hydra.run.dir={folder}"]
+    message = subprocess.run(again, capture_output=True, text=True).stderr
+    assert "already holds a run" in message and "[rank1]: Traceback" not in message
+
 
 def test_sruns_tasks_are_ranks_and_a_requeued_job_goes_on(train, tmp_path):
     settings = f"{PLANE} budget.steps=30 device.precision=64 loss._target_=own.SignallingLoss"

@@ -50,6 +50,7 @@ def accelerator(device: Settings) -> str:
 def _quieten_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric", "timm", "httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for CUDA
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module=r"lightning\..*", category=FutureWarning)
     warnings.filterwarnings("ignore", "Grad strides do not match")  # on axes of size one

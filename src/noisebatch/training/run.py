@@ -100,6 +100,8 @@ class Run(Callback):
         """Make the folder a run, now that the rehearsal has passed."""
         if self.ranks.leads:
             print("\n".join(opening_lines(self.learner.data.splits)), flush=True)
+            if self.resuming:
+                print(f"Resuming after step {self.learner.spent.steps:,}.", flush=True)
         if self.settings["model"]["name"] == "timm" and not self.resuming:
             self._fit_new_head()
         if self.overrides is not None and self.ranks.leads:

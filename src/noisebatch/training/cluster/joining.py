@@ -4,7 +4,8 @@ import hashlib
 import os
 import time
 import uuid
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +58,28 @@ def train_as_rank(settings: Settings, folder: RunFolder, overrides: list[str] | 
         with suppress(OSError):  # Hydra made it, and a rank that is killed would leave it empty
             own.path.rmdir()
     with (
-        folder.claimed(new=overrides is not None) if ranks.leads else nullcontext(),
+        _claimed_for_all(folder, overrides is not None, ranks),
         working_in(settings["working_dir"]),
     ):
         if ranks.leads and overrides is not None:
             with atomic_write(folder.path / MARKS) as file:
                 file.write(" ".join(_marks(overrides).values()).encode())
         return train(settings | {"device": device}, folder, overrides, ranks)
+
+
+@contextmanager
+def _claimed_for_all(folder: RunFolder, is_new: bool, ranks: Ranks) -> Iterator[None]:
+    """Rank 0 holds the folder. If it is refused, so are the others."""
+    with ExitStack() as held:
+        refusal: Exception | None = None
+        try:
+            if ranks.leads:
+                held.enter_context(folder.claimed(new=is_new))
+        except (InputError, OSError) as error:
+            refusal = error
+        if refusal := ranks.gather_objects(refusal)[0]:
+            raise refusal
+        yield
 
 
 def _agree_on_a_word(store: Any, rank: int, count: int) -> str:
