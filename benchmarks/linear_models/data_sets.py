@@ -35,12 +35,12 @@ class Files:
         labels = (labels[kept] - groups[0]) * classes // len(groups)
         return as_csr(TfidfTransformer().fit_transform(counts[kept])), labels
 
-    def fashion(self, classes, examples=60_000):
+    def fashion(self, classes, examples=60_000, split="train"):
         pixels, labels = (
             np.frombuffer(gzip.decompress((self.idx / file).read_bytes()), np.uint8, offset=skip)
             for file, skip in [
-                ("train-images-idx3-ubyte.gz", 16),
-                ("train-labels-idx1-ubyte.gz", 8),
+                (f"{split}-images-idx3-ubyte.gz", 16),
+                (f"{split}-labels-idx1-ubyte.gz", 8),
             ]
         )
         kept = np.flatnonzero(np.isin(labels[:examples], classes))
