@@ -69,6 +69,10 @@ def bundled(name):
     return getattr(datasets, f"load_{name}")(return_X_y=True)
 
 
+def as_numbers(data):
+    return data[0], data[1].astype(float)
+
+
 def dense(rows):
     return rows.toarray()
 
@@ -94,6 +98,12 @@ def tuning(files):
         "gaussian, tall": lambda: l2(gaussian(10**6, 10, 2, 0.3), 1),
         "gaussian, wide lasso": lambda: l1(gaussian(500, 5000, None, 0.6, useful=0.01), 0.05),
         "gaussian, uneven ridge": lambda: l2(gaussian(20_000, 200, None, 0.9, 100), 1),
+        "breast cancer, L1": lambda: l1(bundled("breast_cancer"), 0.02, scale),
+        "a9a, raw": lambda: l2(files.svmlight("a9a.bz2"), 1),
+        "Fashion-MNIST, lasso": lambda: l1(as_numbers(files.fashion([2, 4], 20_000)), 0.02),
+        "news 1-10, lasso": lambda: l1(as_numbers(files.news(groups, 2)), 0.02),
+        "one-hot": lambda: l2(one_hot(400_000, 10, 300, 2), 1),
+        "gaussian, lasso": lambda: l1(gaussian(3000, 600, None, 0.5, 3, 0.2), 0.02),
     }  # fmt: skip
 
 

@@ -59,12 +59,12 @@ def attempt(fit, excess_of, cap):
 
     def work():
         signal.setitimer(signal.ITIMER_PROF, cap)
-        began = time.process_time()
+        began = time.thread_time()
         model = fit()
-        seconds = time.process_time() - began
+        seconds = time.thread_time() - began
         signal.setitimer(signal.ITIMER_PROF, 0)
         if (excess := excess_of(model)) <= GAP and seconds < 10 * QUICK:
-            seconds = best_time(fit, QUICK, time.process_time)
+            seconds = best_time(fit, QUICK, time.thread_time)
         return seconds, excess
 
     return in_child(work)
