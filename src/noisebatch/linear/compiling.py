@@ -58,6 +58,11 @@ def inlined(function: Function) -> Function:
     return _compiled(function, forceinline=True, no_cpython_wrapper=True)
 
 
+def summing_part(function: Function) -> Function:
+    """A part of kernels, whose sums may be reordered."""
+    return _compiled(function, "reassoc", forceinline=True, no_cpython_wrapper=True)
+
+
 def called(function: Function) -> Function:
     """A part of kernels that is seldom needed."""
     return _compiled(function, no_cpython_wrapper=True)

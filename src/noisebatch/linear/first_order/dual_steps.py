@@ -131,6 +131,7 @@ def sparse_steps(
                 store(
                     weights, at + k, load(weights, at + k, classes) + value * load(own, k, classes)
                 )
-        for k in range(width):
-            weights[-1, k] += bias_square * own[k]
+        if bias_square:  # or each step would wait for the one before, to add a zero
+            for k in range(width):
+                weights[-1, k] += bias_square * own[k]
     return total

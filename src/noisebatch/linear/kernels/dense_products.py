@@ -70,6 +70,16 @@ def scale_rows(
                 out[t, j] = root * rows[i, np.uintp(features[j])]
 
 
+@kernel
+def copy_columns(rows: NDArray[Any], features: Integers, out: Floats) -> None:
+    """`out` gets a row for each of these columns, a cache line at a time."""
+    for first in range(0, len(rows), 16):
+        for c in range(len(features)):
+            j = np.uintp(features[c])
+            for i in range(first, min(first + 16, len(rows))):
+                out[c, np.uintp(i)] = rows[np.uintp(i), j]
+
+
 @summing_kernel
 def sum_rows(rows: Floats, sums: Floats) -> None:
     """NumPy's sum is slow along this axis."""

@@ -145,7 +145,14 @@ def transpose(rows: Csr, ends: Integers, out: Csr) -> None:
 
 @kernel
 def add_gram(
-    rows: Csr, factors: Floats, places: Integers, gram: Floats, kept: Integers, entries: Floats
+    rows: Csr,
+    first: int,
+    last: int,
+    factors: Floats,
+    places: Integers,
+    gram: Floats,
+    kept: Integers,
+    entries: Floats,
 ) -> None:
     """Add Σ factor_i a_i a_iᵀ, where a_i ends in a 1 for the intercept. Each pair of columns is
     added on one side of the diagonal only.
@@ -153,7 +160,7 @@ def add_gram(
     Column j goes to `places[j]`, or nowhere if that is negative. `kept` and `entries` are scratch.
     """
     starts, columns, values = rows
-    for i in range(len(factors)):
+    for i in range(first, last):
         if factors[i] == 0:
             continue
         count = 0

@@ -10,21 +10,24 @@ import math
 import numpy as np
 
 from noisebatch.linear.compiling import Floats, Integers
+from noisebatch.linear.newton.growing_gram import GrowingGram
 from noisebatch.linear.newton.hessians import partial_hessian, partial_hessian_cost
 from noisebatch.linear.newton.quadratic_models import ColumnModel, MatrixModel, Model
 from noisebatch.linear.numerics.factoring import MAX_SIZE, factoring_cost
 from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point, Problem
+from noisebatch.linear.objective.rows import DenseRows
 
 # Zeros that join the working set at once: this many for each output, or as many as are non-zero
 # already, or as many as have this many entries for each nanosecond of a product with the data.
-NEWCOMERS, NEW_ENTRIES = 100, 0.15
+NEWCOMERS, NEW_ENTRIES = 100, 0.3
 MAX_TURNS = 30
+GRAM_USES = 5  # the steps that share the cost of a growing Gram matrix
 MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
-# In nanoseconds: a step through the columns, for each of their entries; what Python adds to such a
-# step; and what it adds to a turn.
-ENTRY_COST, COLUMNS_COST, TURN_COST = 120, 1e6, 100_000
+# In nanoseconds: what Python adds to a step through the columns, and to a turn.
+COLUMNS_COST, TURN_COST = 1e6, 100_000
+LEAST_PASSES = 40  # over the columns, in a step
 DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
 DRIFT = 0.05  # of any margin, up to which a Hessian is used again
 
@@ -33,7 +36,11 @@ class SparseStep:
     def __init__(self, problem: Problem) -> None:
         self.problem, self._quadratic = problem, problem.loss.code == SQUARES
         self._draws_per_weight, self._last_size, self._last_pull = DRAWS_PER_WEIGHT, 0, np.inf
+        self._passes = LEAST_PASSES
         self._kept: tuple[Floats, Integers, Floats] | None = None
+        self._growing, rows = None, problem.rows
+        if self._quadratic and isinstance(rows, DenseRows) and rows.features > NEWCOMERS:
+            self._growing = GrowingGram(problem, 2 * MAX_SIZE)
 
     def direction(self, point: Point, accuracy: float, overshot: bool) -> tuple[Floats, Floats]:
         """The change of the weights, and of the margins.
@@ -73,7 +80,10 @@ class SparseStep:
             model, sweeps = ColumnModel(point, features, classes, damping, penalised), COLUMN_SWEEPS
         direction.flat[chosen] = change = _minimum(model, start, gradient, sweeps, accuracy) - start
         if isinstance(model, ColumnModel):
+            self._passes = max(model.passes, LEAST_PASSES)
             return direction, model.margins(change)
+        if self._growing:
+            return direction, self._growing.margins(features, change)
         return direction, problem.rows.times(direction)
 
     def _working_set(self, point: Point) -> tuple[Integers, bool]:
@@ -93,14 +103,18 @@ class SparseStep:
         return chosen.nonzero()[0], complete
 
     def _matrix_pays(self, features: Integers, draws: int) -> bool:
+        """Whether it costs less than as many passes over the columns as the last step made."""
+        rows = self.problem.rows
         cost = partial_hessian_cost(self.problem, len(features), draws)
+        cost /= GRAM_USES if self._growing else 1
         cost += 5 * factoring_cost(len(features)) - COLUMNS_COST
-        return len(features) <= MAX_SIZE and cost <= ENTRY_COST * self.problem.rows.entries(
-            features
-        )
+        by_columns = self._passes * rows.entry_cost * rows.entries(features)
+        return len(features) <= MAX_SIZE and cost <= by_columns
 
     def _hessian(self, point: Point, chosen: Integers, draws: int) -> Floats:
         """A part of the last one built, if that has these weights and is still nearly right."""
+        if self._growing:
+            return self._growing.among(chosen)
         if self._kept is not None:
             margins, built, hessian = self._kept
             places = built.searchsorted(chosen)

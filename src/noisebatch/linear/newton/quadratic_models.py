@@ -1,10 +1,18 @@
 """The loss's Hessian on a working set of weights, as a matrix or through the data's columns."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
-from noisebatch.linear.compiling import Floats, Integers, inlined, kernel
+from noisebatch.linear.compiling import (
+    Floats,
+    Integers,
+    inlined,
+    kernel,
+    summing_kernel,
+    summing_part,
+)
 from noisebatch.linear.kernels.sparse_products import Csr
 from noisebatch.linear.numerics.conjugate_gradients import conjugate_gradients
 from noisebatch.linear.numerics.factoring import Factor
@@ -88,38 +96,46 @@ class MatrixModel(Model):
 
 
 @inlined
+def _extent(columns: Csr, j: int, by_output: Floats) -> tuple[Any, Any, bool]:
+    """A column's start and length, and whether it is full. LLVM then vectorises that case."""
+    length = columns.starts[j + 1] - columns.starts[j]
+    return columns.starts[j], length, length == by_output.shape[1]
+
+
+@summing_part
 def _move(
     columns: Csr, j: int, k: int, change: float, p: Floats | None, moved: Floats, mixed: Floats
 ) -> None:
     starts, examples, values = columns
-    for at in range(starts[j], starts[j + 1]):
-        i = examples[at]
-        moved[k, i] += change * values[at]
+    first, length, full = _extent(columns, j, moved)
+    for t in range(length):
+        i = t if full else examples[first + t]
+        moved[k, i] += change * values[first + t]
         if p is not None:
-            mixed[i] += change * values[at] * p[k, i]
+            mixed[i] += change * values[first + t] * p[k, i]
 
 
-@inlined
+@summing_part
 def _response(
     columns: Csr, j: int, k: int, u: Floats, p: Floats | None, moved: Floats, mixed: Floats
 ) -> float:
     starts, examples, values = columns
-    # Two sums in turn, so that an addition need not wait for the one before.
-    one = other = 0.0
-    for at in range(starts[j], starts[j + 1]):
-        i = examples[at]
+    (first, length, full), total = _extent(columns, j, moved), 0.0
+    for t in range(length):
+        i = t if full else examples[first + t]
         own = moved[k, i] if p is None else moved[k, i] - mixed[i]
-        one, other = other, one + values[at] * u[k, i] * own
-    return one + other
+        total += values[first + t] * u[k, i] * own
+    return total
 
 
-@kernel
+@summing_kernel
 def _add_diagonal(columns: Csr, pairs: Integers, curvatures: Floats, diagonal: Floats) -> None:
     starts, examples, values = columns
     for c in range(len(diagonal)):
         j, k, total = pairs[c, 0], pairs[c, 1], 0.0
-        for at in range(starts[j], starts[j + 1]):
-            total += values[at] ** 2 * curvatures[k, examples[at]]
+        first, length, full = _extent(columns, j, curvatures)
+        for t in range(length):
+            total += values[first + t] ** 2 * curvatures[k, t if full else examples[first + t]]
         diagonal[c] += total
 
 
@@ -172,7 +188,10 @@ def _sweep_columns(
 
 
 class ColumnModel(Model):
-    """For any working set. `features` and `outputs` name its weights, the intercepts last."""
+    """For any working set. `features` and `outputs` name its weights, the intercepts last.
+
+    `passes` counts how often their columns have been read.
+    """
 
     def __init__(
         self, point: Point, features: Integers, outputs: Integers, damping: Floats, penalised: int
@@ -184,7 +203,7 @@ class ColumnModel(Model):
         curvatures, coupling = np.ascontiguousarray(point.loss.curvatures.T), point.loss.coupling
         self.p = None if coupling is None else np.ascontiguousarray(coupling.T)
         self.u = curvatures if self.p is None else self.p * problem.fractions
-        self.damping, self.diagonal = damping, damping.copy()
+        self.damping, self.diagonal, self.passes = damping, damping.copy(), 0
         _add_diagonal(self.columns, self.pairs, curvatures, self.diagonal)
 
     def _at_rest(self) -> tuple[Floats, Floats]:
@@ -192,6 +211,7 @@ class ColumnModel(Model):
 
     def _product(self, pairs: Integers, change: Floats) -> Floats:
         state, total = self._at_rest(), np.zeros(len(change))
+        self.passes += 2
         _spread(self.columns, pairs, change, self.p, *state)
         _collect(self.columns, pairs, self.u, self.p, *state, total)
         return total
@@ -207,6 +227,7 @@ class ColumnModel(Model):
 
     def sweep(self, x: Floats, gradient: Floats, times: int) -> None:
         state, hessian = self._at_rest(), (self.columns, self.pairs, self.u, self.p, self.diagonal)
+        self.passes += 2 * times + 1
         for _ in range(times):
             _sweep_columns(
                 *hessian, self.damping, x, gradient, self.penalty, self.penalised, *state

@@ -21,7 +21,7 @@ MAX_FACTOR_ENTRIES = 2**26
 MAX_PRODUCTS = 500
 SAMPLES_PER_FEATURE = 10
 # Most of a wide problem's eigenvalues equal l2, and the whole diagonal would spread them apart.
-DIAGONAL_SHARE = 0.01
+LEAST_DIAGONAL_SHARE = 0.01
 # A build that costs this few products is made from every example, and at every step. A quadratic
 # needs only one.
 CHEAP, CHEAP_ONCE = 5, 30
@@ -111,9 +111,10 @@ class SmoothStep:
         return Factor(hessians)
 
     def _diagonal_solver(self, point: Point, ridge: Floats) -> Operator:
-        problem = self.problem
+        problem, rows = self.problem, self.problem.rows
+        share = min(max((rows.examples / rows.features) ** 2, LEAST_DIAGONAL_SHARE), 1)
         curvatures = point.loss.curvatures.mean(axis=1, keepdims=True)
-        diagonal = DIAGONAL_SHARE * problem.rows.transposed(curvatures, power=2) + ridge
+        diagonal = share * rows.transposed(curvatures, power=2) + ridge
         inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=diagonal > 0)
         inverse[-1] *= problem.intercept
         return lambda residual: inverse * residual

@@ -20,13 +20,14 @@ MARGIN = 0.03
 SWEEP_GAIN = 10  # its coordinate descent also takes the steps that it measures
 GRADIENT_SPREAD = 20  # the square of a typical gradient, over that of its largest entry
 TINY = 1e-300
+FALLING, FAR = 0.99, 100
 
 
 class Goal:
     """`unit` is the objective's natural size. With `gap_only`, a gap of `tol` · `unit` will do."""
 
     def __init__(self, tol: float, unit: float = 1.0, gap_only: bool = False) -> None:
-        self.tol, self.unit, self.gap_only = tol, unit, gap_only
+        self.tol, self.unit, self.gap_only = float(tol), unit, gap_only
         self._floor = 0.0  # the best lower bound on the minimum so far
         self._last: tuple[Point | None, float, float] = (None, 0.0, 0.0)
 
@@ -48,17 +49,17 @@ class Goal:
         penalty, objective, unit = point.problem.penalty, point.objective, self.unit
         if not math.isfinite(objective + inner(point.gradient, point.gradient)):
             raise InputError("the objective overflowed; scale the features and the targets down")
+        steep = 0 if self.gap_only else min(_steepness(point) / max(MARGIN * self.tol, TINY), 1e150)
         if penalty.l1 or penalty.l2:
-            gap = min(duality_gap(point), max(objective - self._floor, 0.0))
+            gap, before = max(objective - self._floor, 0.0), self._last[0]
+            if steep > FAR and (before is None or objective < FALLING * before.objective):
+                return gap, steep**2  # this far off, a new dual point would prove little more
+            gap = min(duality_gap(point), gap)
             self._floor = objective - gap
             unit = unit if self.gap_only else min(unit, objective)
         else:
             gap = min(objective, _scaled_gradient(point, 0.5) * math.sqrt(unit))
-        shortfall = gap / max(self.tol * unit, TINY)
-        if self.gap_only:
-            return gap, shortfall
-        steep = min(_steepness(point) / max(MARGIN * self.tol, TINY), 1e150)
-        return gap, max(shortfall, steep**2)
+        return gap, max(gap / max(self.tol * unit, TINY), steep**2)
 
 
 def _steepness(point: Point) -> float:

@@ -32,6 +32,8 @@ WORTH_A_THREAD = 5e5  # nanoseconds
 class Rows(ABC):
     """Costs are rough nanoseconds. Only their ratios matter, and only to speed."""
 
+    entry_cost: float  # of reading an entry of `columns`
+
     def __init__(self, matrix: Any) -> None:
         self.matrix = matrix
         self.examples: int = matrix.shape[0]
@@ -41,7 +43,9 @@ class Rows(ABC):
         """The margins AW + b. A power of 2 squares A's entries, and 0 marks its non-zeros."""
         margins, laid_out = np.empty((self.examples, weights.shape[1])), self.laid_out(weights)
         self._on_threads(
-            weights.shape[1], lambda *span: self._multiply(*span, laid_out, power, margins)
+            lambda *span: self._multiply(*span, laid_out, power, margins),
+            self.product_cost(weights.shape[1]),
+            weights.size,
         )
         return margins
 
@@ -54,21 +58,29 @@ class Rows(ABC):
             self._multiply_transposed(first, last, slopes, power, own)
             return own
 
-        sums = self.laid_out(reduce(operator.iadd, self._on_threads(outputs, work)))
+        parts = self._on_threads(work, self.product_cost(outputs), self.features * outputs)
+        sums = self.laid_out(reduce(operator.iadd, parts))
         dense_products.sum_rows(slopes, sums[-1])
         return sums
 
-    def _on_threads(self, outputs: int, work: Callable[[int, int], Result]) -> list[Result]:
-        """Run `work` on stretches of rows. Numba's own threads are unsafe across forks."""
-        # Each thread of a transposed product also fills and adds a whole array of weights.
-        overhead = WORTH_A_THREAD + self.features * outputs
-        threads = min(THREADS, int(self.product_cost(outputs) / overhead))
+    def _on_threads(
+        self, work: Callable[[int, int], Result], cost: float, own_entries: int
+    ) -> list[Result]:
+        """Run `work` on stretches of rows. Numba's own threads are unsafe across forks.
+
+        Each thread must also go through an array of `own_entries`, however few its rows.
+        """
+        threads = min(THREADS, int(cost / (WORTH_A_THREAD + own_entries)))
         if threads < 2:
             return [work(0, self.examples)]
         edges = [self.examples * thread // threads for thread in range(threads + 1)]
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = [pool.submit(work, *stretch) for stretch in pairwise(edges[1:])]
-            return [work(*edges[:2]), *(other.result() for other in others)]
+        others = [self._pool.submit(work, *stretch) for stretch in pairwise(edges[1:])]
+        return [work(*edges[:2]), *(other.result() for other in others)]
+
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        """Its threads end when these rows are dropped, so none outlives a fit."""
+        return ThreadPoolExecutor(THREADS - 1)
 
     @abstractmethod
     def spread(self, centred: bool) -> tuple[Floats, float]:
@@ -95,7 +107,7 @@ class Rows(ABC):
     def columns(self, features: Integers) -> tuple[Csr, Integers]:
         """A float64 matrix whose rows include these columns, and their places in it.
 
-        The intercept's column has the number `self.features`.
+        The intercept's column has the number `self.features`. A full row may have no indices.
         """
 
     @abstractmethod
@@ -110,6 +122,8 @@ class Rows(ABC):
 
 
 class DenseRows(Rows):
+    entry_cost = 0.3
+
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix)
         self._by_blas = matrix.dtype == np.float64 and self.features >= LONG_ROW
@@ -157,12 +171,19 @@ class DenseRows(Rows):
         return gram
 
     def columns(self, features: Integers) -> tuple[Csr, Integers]:
-        distinct = np.unique(features[features < self.features])
-        values = np.ones((len(distinct) + 1, self.examples))
-        values[:-1] = self.matrix.take(distinct, axis=1).T
+        places, values = self._copied
+        new, count = np.unique(features[places[features] < 0]), places.max() + 1
+        places[new] = np.arange(count, count + len(new))
+        dense_products.copy_columns(self.matrix, new, values[count:])
         starts = np.arange(len(values) + 1, dtype=np.uint64) * np.uint64(self.examples)
-        examples = np.tile(np.arange(self.examples, dtype=np.uint32), len(values))
-        return Csr(starts, examples, values.ravel()), distinct.searchsorted(features)
+        return Csr(starts, np.zeros(0, np.uint32), values.ravel()), places[features]
+
+    @cached_property
+    def _copied(self) -> tuple[Integers, Floats]:
+        """Each column's place, or −1, among those copied so far. The rest take no memory yet."""
+        values = np.empty((self.features + 1, self.examples))
+        values[0] = 1
+        return np.append(np.full(self.features, -1), 0), values
 
     def entries(self, features: Integers) -> int:
         return self.examples * len(features)
@@ -175,6 +196,8 @@ class DenseRows(Rows):
 
 
 class SparseRows(Rows):
+    entry_cost = 1.5
+
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix)
         self.csr = Csr.of(matrix)
@@ -197,8 +220,14 @@ class SparseRows(Rows):
         size = len(features) + 1
         places = np.full(self.features, -1)
         places[features] = np.arange(size - 1)
-        lower, scratch = np.zeros((size, size)), (np.empty(size, np.uint32), np.empty(size))
-        sparse_products.add_gram(self.csr, factors, places, lower, *scratch)
+
+        def work(first: int, last: int) -> Floats:
+            own, scratch = np.zeros((size, size)), (np.empty(size, np.uint32), np.empty(size))
+            sparse_products.add_gram(self.csr, first, last, factors, places, own, *scratch)
+            return own
+
+        cost = self.gram_cost(size) * np.count_nonzero(factors) / self.examples
+        lower = reduce(operator.iadd, self._on_threads(work, cost, 4 * size**2))
         gram = lower + lower.T
         np.fill_diagonal(gram, lower.diagonal())
         return gram
