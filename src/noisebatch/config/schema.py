@@ -13,7 +13,7 @@ class Setting(NamedTuple):
     requirement: errors.Requirement | None = None
 
     @property
-    def or_null(self) -> "Setting":
+    def or_null(self) -> Setting:
         return self._replace(kind=self.kind | None)
 
 
@@ -50,6 +50,8 @@ DEVICE: Schema = {
     "precision": PRECISION,
     "threads": between(1, 1024).or_null,
     "chunk_size": COUNT.or_null,
+    "compile": FLAG,
+    "deterministic": FLAG,
 }
 DATA = dict(OPTION, val_fraction=FRACTION, test_fraction=FRACTION, split_seed=SEED)
 IMAGES = dict(DATA, crop=between(0, 256), flip=FLAG) | {

@@ -14,18 +14,17 @@ from torch import Tensor, nn
 from noisebatch.errors import InputError, one_of, whole_from
 from noisebatch.noise.calibration import Calibration
 from noisebatch.noise.engines import ENGINES
-from noisebatch.noise.engines.ledger import shrunk
 from noisebatch.noise.engines.one_pass import OnePass
 from noisebatch.noise.engines.watched_pass import WatchedPass
 from noisebatch.noise.inventory import Inventory, trained_parameters
 from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.reading import Reading
 from noisebatch.noise.tally import Sums, Tally
-from noisebatch.tensors.device import Scale, unscaled
-from noisebatch.tensors.norms import norms_of, row_norms
+from noisebatch.tensors.device import Scale, on_host, unscaled
+from noisebatch.tensors.norms import norms_of, row_norms, shrunk
 from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import check_private_names
-from noisebatch.tensors.ranks import ALONE, Ranks, sharded_norms
+from noisebatch.tensors.ranks import ALONE, Pool, sharded_norms
 from noisebatch.tensors.sandbox import Losses
 
 log = logging.getLogger("noisebatch")
@@ -100,7 +99,7 @@ class NoiseMeter:
             example_weights: each example's weight in the loss, for a variance weighted alike.
             batch_axis: the batch's example axis, if it is known.
         """
-        inventory, planner = self._inventory_of(model, among), self.planner
+        inventory, planner = self.meet(model, among), self.planner
         form, counts = planner.readings_of(batch, batch_axis)
         coupled = inventory.has_batch_statistics or planner.mixes_examples
         # Whole passes are independent whatever the loss, and need no taps.
@@ -131,7 +130,7 @@ class NoiseMeter:
         self,
         scale: Scale = 1,
         population: int | None = None,
-        ranks: Ranks = ALONE,
+        ranks: Pool = ALONE,
         summed: bool = False,
         examples: int | None = None,
     ) -> Reading | None:
@@ -146,12 +145,17 @@ class NoiseMeter:
         """
         if self._inventory is None or not self._inventory.parameters:
             return None
-        parameters, names = self._inventory.parameters, list(self._inventory.names.values())
+        parameters = self._inventory.parameters
         self.record_gradient(scale)
         if self._tally is None:
             self.calibration.follow(parameters, scale, examples)
             return None
-        squares, totals, *norms = ranks.pool([self._tally.squares, self._tally.totals], self._norms)
+        tally, names = self._tally, list(self._inventory.names.values())
+        # Steps on several ranks are never followed, and every rank must send as many numbers.
+        lengths = [each.to(tally.squares) for each in self.calibration.awaited if ranks.count == 1]
+        squares, totals, *rest = ranks.pool([tally.squares, tally.totals], self._norms + lengths)
+        norms = rest[: len(self._norms)]
+        self.calibration.receive(rest[len(norms) :])
         penalized = {slot for slot, each in enumerate(parameters) if each in self._penalized}
         sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None, penalized)
         *_, weight, loss, coupled_passes = totals
@@ -185,7 +189,7 @@ class NoiseMeter:
 
     def take_gradients(self, model: nn.Module, rows: Mapping[Tensor, Tensor], size: int) -> None:
         """In place of watching: take the stacked micro-batch gradients of `size` examples."""
-        parameters = self._inventory_of(model, rows.keys()).parameters
+        parameters = self.meet(model, rows.keys()).parameters
         norms = torch.stack([row_norms(rows[p]) for p in parameters])
         count, squares = norms.shape[1], norms.square().mean(1).repeat(3)
         self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan, 0)
@@ -199,7 +203,7 @@ class NoiseMeter:
             return min(self.micro_batch, math.ceil(examples / 2))
         return min(self.micro_batch, examples)
 
-    def for_rehearsal(self) -> "NoiseMeter":
+    def for_rehearsal(self) -> NoiseMeter:
         """A meter for a tiny batch. This one keeps what it learns of the model."""
         twin = NoiseMeter(2, self.engine)
         twin.planner, twin.unread, twin._repeated = self.planner, self.unread, self._repeated
@@ -219,8 +223,8 @@ class NoiseMeter:
         self._is_one_pass = is_whole_step and self._tally is None
         self._tally = tally if self._tally is None else tally + self._tally
 
-    def _inventory_of(self, model: nn.Module, among: Collection[Tensor] | None) -> Inventory:
-        """The trained parameters may change between steps."""
+    def meet(self, model: nn.Module, among: Collection[Tensor] | None = None) -> Inventory:
+        """Take stock of the model, as `watch` does. After a resume, unwatched steps need it."""
         if self._inventory is None or self._tally is None:
             trained = trained_parameters(model, among)
             if self._inventory is None or not self._inventory.serves(trained):
@@ -249,9 +253,15 @@ class NoiseMeter:
             pairs = zip(self._inventory.parameters, gradients, strict=True)
             norms = sharded_norms([p.detach() * 0 if g is None else g for p, g in pairs])
         else:
-            sizes = [None if each is None else shrunk(each) for each in gradients]
+            sizes = [None if each is None else _for_foreach(each) for each in gradients]
             norms = norms_of(sizes, self._inventory.parameters[0])
         return unscaled(norms, scale)
+
+
+def _for_foreach(gradient: Tensor) -> Tensor:
+    """An accelerator's kernel for many norms is accurate at any size."""
+    is_fit = not (on_host(gradient) or gradient.is_sparse) and gradient.element_size() >= 4
+    return gradient if is_fit else shrunk(gradient)
 
 
 def _slots_by_layer(names: Iterable[str]) -> dict[str, list[int]]:

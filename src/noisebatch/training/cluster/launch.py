@@ -24,6 +24,8 @@ from noisebatch.errors import (
     naming_memory_errors,
 )
 from noisebatch.runs.folder import RunFolder
+lazy from noisebatch.tensors.ranks import Ranks
+lazy from noisebatch.training.run import train
 
 GRACE = 10  # seconds that the other ranks get to end by themselves
 POLL = 0.05
@@ -31,11 +33,7 @@ POLL = 0.05
 
 def node_rank(device: Settings) -> int:
     """Where this machine stands among several, by Lightning's variables."""
-    if device["name"] != "ddp":
-        return 0
-    if "LOCAL_RANK" in os.environ:
-        raise InputError("device=ddp starts its own ranks: run it once a machine, without torchrun")
-    if device["num_nodes"] == 1:
+    if device.get("num_nodes", 1) == 1:
         return 0
     if missing := {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} - os.environ.keys():
         raise InputError(f"device.num_nodes: set {', '.join(sorted(missing))} on every machine")
@@ -117,8 +115,6 @@ def _be_a_rank(scratch: Path) -> None:
     outcome: Any
     try:
         preload("noisebatch.training.run")
-        from noisebatch.tensors.ranks import Ranks
-        from noisebatch.training.run import train
 
         index = int(os.environ["NODE_RANK"]) * device["devices"] + local
         ranks = Ranks(index, device["num_nodes"] * device["devices"])
