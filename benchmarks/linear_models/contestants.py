@@ -21,9 +21,9 @@ MAX_SQUARE = 8000  # unknowns, for the solvers that hold their Hessian
 def _settings(problem, tol):
     """In scikit-learn's terms."""
     strength = problem.l1 + problem.l2
-    size = {"C": 1 / (strength * len(problem.y))} if problem.classes else {"alpha": strength}
+    alpha = strength * len(problem.y) if problem.classes else strength
     shared = {"fit_intercept": problem.intercept, "max_iter": ENDLESS, "random_state": 0}
-    return size | shared | {"l1_ratio": problem.l1 / strength, "tol": tol}
+    return shared | {"alpha": alpha, "l1_ratio": problem.l1 / strength, "tol": tol}
 
 
 def _drop_in(module, problem, tol, by_column=False, **options):
@@ -93,9 +93,10 @@ def peers(problem):
         for solver in [*direct, "sparse_cg", "lsqr", "sag"] * smooth:
             able[f"Ridge {solver}"] = partial(_ridge, problem, solver=solver)
         return able
-    direct = ["newton-cholesky"] * (features * (classes if classes > 2 else 1) <= MAX_SQUARE)
-    for solver in ["saga", *[*direct, "lbfgs", "newton-cg", "sag"] * smooth]:
-        able[solver] = partial(theirs, solver=solver)
+    square = features * (classes if classes > 2 else 1) <= MAX_SQUARE
+    smooth_only = [*["newton-cholesky"] * square, "lbfgs", "newton-cg", "sag"]
+    for solver in ["newton-cd", *["newton-cd-gram"] * square, "saga", *smooth_only * smooth]:
+        able[solver] = partial(theirs, solver=solver, by_column=solver == "newton-cd")
     if classes == 2 and not (problem.l1 and problem.l2):
         # liblinear penalises the intercept, and the less so the larger its scaling.
         for scaling in (1, 10, 100, 1000) if problem.intercept else (1,):

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
     ("name", "kind", "options", "exact"),
     [
         ("breast_cancer", "LogisticRegression", {}, {"solver": "newton-cholesky"}),
-        ("iris", "LogisticRegression", {"C": 100}, {"solver": "newton-cholesky"}),
-        ("iris", "LogisticRegression", {"C": 0.001}, {"solver": "newton-cholesky"}),
+        ("iris", "LogisticRegression", {"alpha": 0.01}, {"solver": "newton-cholesky"}),
+        ("iris", "LogisticRegression", {"alpha": 1000}, {"solver": "newton-cholesky"}),
         ("diabetes", "ElasticNet", {"alpha": 0.1}, {}),
         ("diabetes", "ElasticNet", {"alpha": 0.01, "l1_ratio": 1}, {}),
     ],
@@ -43,7 +43,7 @@ def test_a_warm_path_on_separable_classes_keeps_moving_at_the_default_tol(solver
     rows, y = (part[:100] for part in datasets.load_iris(return_X_y=True))
     model = linear.LogisticRegression(l1_ratio=1, solver=solver, warm_start=True, random_state=0)
     for strength in np.geomspace(0.1, 1e-8, 8):
-        model.set_params(C=1 / (100 * strength)).fit(rows, y)
+        model.set_params(alpha=100 * strength).fit(rows, y)
         best = plain_minimum("logistic", rows, y, 1, strength=strength)
         assert plain_objective("logistic", rows, y, model, strength) <= best * (1 + 1e-4)
 

@@ -13,7 +13,7 @@ from noisebatch.linear import ElasticNet, LogisticRegression
 
 def test_a_strong_penalty_still_ranks_the_examples():
     rows, labels = load_breast_cancer(return_X_y=True)
-    model = LogisticRegression(C=1e-6).fit(rows := normalize(rows), labels)
+    model = LogisticRegression(alpha=1e6).fit(rows := normalize(rows), labels)
     assert roc_auc_score(labels, model.decision_function(rows)) > 0.9
 
 

@@ -1,6 +1,5 @@
 """The estimators as scikit-learn's users meet them."""
 
-import inspect
 import pickle
 import warnings
 
@@ -18,7 +17,9 @@ from support.linear_problems import KINDS, dataset, estimator, weights_of
 from noisebatch.errors import InputError
 from noisebatch.linear import ElasticNet, LogisticRegression
 
-pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::sklearn.exceptions.ConvergenceWarning", "error::FutureWarning"
+)
 BOTH = [LogisticRegression, ElasticNet]
 
 
@@ -30,14 +31,14 @@ def test_scikit_learns_own_checks_pass(kind):
 
 @pytest.mark.parametrize("kind", BOTH)
 def test_every_parameter_of_scikit_learn_is_taken(kind):
-    theirs = inspect.signature(getattr(linear_model, kind.__name__)).parameters
-    assert set(theirs) <= set(kind().get_params())
+    theirs = getattr(linear_model, kind.__name__)().get_params()
+    assert kind().get_params() == theirs | {"solver": "auto", "tol": 1e-6, "max_iter": 1000}
 
 
 @pytest.mark.parametrize(
     ("kind", "model", "grid"),
     [
-        ("softmax", LogisticRegression(), {"logisticregression__C": [1e-6, 1]}),
+        ("softmax", LogisticRegression(), {"logisticregression__alpha": [1e6, 1]}),
         ("squares", ElasticNet(), {"elasticnet__alpha": [100, 0.01]}),
     ],
 )
@@ -51,12 +52,13 @@ def test_a_grid_search_over_a_pipeline_finds_the_useful_setting(kind, model, gri
 @pytest.mark.parametrize(
     "options",
     [
-        {"C": 0.3, "solver": "newton-cholesky"},
-        {"C": np.inf, "solver": "newton-cg"},
-        {"C": 0.3, "solver": "lbfgs", "fit_intercept": False, "class_weight": {0: 3, 1: 0.5}},
-        {"C": 0.3, "solver": "newton-cg", "class_weight": "balanced"},
-        {"C": 0.5, "solver": "saga", "l1_ratio": 0.4, "random_state": 0},
-        {"C": 0.5, "solver": "saga", "l1_ratio": 1, "random_state": 0},
+        {"alpha": 3, "solver": "newton-cholesky"},
+        {"alpha": 0, "solver": "newton-cg"},
+        {"alpha": 3, "solver": "lbfgs", "fit_intercept": False, "class_weight": {0: 3, 1: 0.5}},
+        {"alpha": 3, "solver": "newton-cg", "class_weight": "balanced"},
+        {"alpha": 2, "solver": "saga", "l1_ratio": 0.4, "random_state": 0},
+        {"alpha": 2, "solver": "saga", "l1_ratio": 1, "random_state": 0},
+        {"alpha": 2, "solver": "newton-cd-gram", "l1_ratio": 0.4},
     ],
     ids=str,
 )
@@ -100,21 +102,15 @@ def test_the_ends_of_elastic_net_are_ridge_and_least_squares():
         np.testing.assert_allclose(weights_of(ours.fit(rows, y)), weights_of(theirs.fit(rows, y)))
 
 
-@pytest.mark.parametrize(
-    ("older", "newer"),
-    [
-        ({"penalty": "l1"}, {"l1_ratio": 1}),
-        ({"penalty": "l2", "l1_ratio": 0.5}, {}),
-        ({"penalty": "elasticnet", "l1_ratio": 0.5}, {"l1_ratio": 0.5}),
-        ({"penalty": None}, {"C": np.inf}),
-    ],
-)
-def test_the_older_penalty_parameter_is_obeyed(older, newer):
+@pytest.mark.parametrize("C", [0.25, np.inf])
+def test_the_older_parameter_c_is_obeyed(C):
     data = dataset("logistic")
-    with pytest.warns((FutureWarning, UserWarning), match="penalty"):
-        model = LogisticRegression(**older).fit(*data)
-    expected = LogisticRegression(**newer).fit(*data)
+    with pytest.warns(FutureWarning, match="set alpha"):
+        model = LogisticRegression(C=C).fit(*data)
+    expected = LogisticRegression(alpha=1 / C).fit(*data)
     np.testing.assert_array_equal(weights_of(model), weights_of(expected))
+    with pytest.raises(InputError, match="not both"):
+        model.set_params(alpha=2).fit(*data)
 
 
 def complaints(model, data):
@@ -131,19 +127,19 @@ def complaints(model, data):
 
 
 @pytest.mark.parametrize("kind", ["logistic", "softmax"])
-@pytest.mark.parametrize("solver", ["lbfgs", "liblinear", "sag"])
+@pytest.mark.parametrize("solver", ["auto", "lbfgs", "liblinear", "newton-cd", "sag"])
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"l1_ratio": 1},
         {"l1_ratio": 0.5},
-        {"l1_ratio": None},
-        {"C": np.inf},
+        {"alpha": 0},
+        {"alpha": 0, "l1_ratio": 1},
+        {"C": 3},
         {"dual": True},
-        {"penalty": "l2"},
-        {"penalty": "l2", "l1_ratio": 1},
-        {"penalty": None, "C": 3},
+        {"dual": False},
+        {"intercept_scaling": 2},
     ],
     ids=str,
 )
@@ -218,7 +214,7 @@ def test_an_interrupted_fit_leaves_no_coefficients():
     [
         *(LogisticRegression(C=value) for value in (0, np.nan, "1")),
         LogisticRegression(l1_ratio=1.5),
-        LogisticRegression(penalty="l3"),
+        LogisticRegression(alpha=-1),
         LogisticRegression(solver="adam"),
         LogisticRegression(fit_intercept="no"),
         *(ElasticNet(alpha=value) for value in (-1, np.inf)),

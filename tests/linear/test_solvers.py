@@ -25,7 +25,8 @@ import noisebatch
 from noisebatch.linear import ElasticNet, LogisticRegression
 from noisebatch.linear.newton import l1_step, smooth_step
 
-pytestmark = pytest.mark.filterwarnings("error")
+# After a command has frozen the collector, Hypothesis cannot see who holds its own generator.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:It looks like `register_random`")
 EXACT_SOLVERS = ["newton", "saga", "svrg", "katyusha", "gd", "fista"]
 
 
@@ -90,7 +91,7 @@ def test_the_paths_for_wide_data_reach_the_optimum(kind, layout, l1_ratio, monke
     assert plain_objective(kind, rows, y, model) == pytest.approx(best, abs=1e-9)
 
 
-@pytest.mark.parametrize("options", [{"C": np.inf}, {"C": 1e6}, {"l1_ratio": 1}], ids=str)
+@pytest.mark.parametrize("options", [{"alpha": 0}, {"alpha": 1e-6}, {"l1_ratio": 1}], ids=str)
 def test_saturated_probabilities_and_rare_features_do_not_stall_newton(options):
     pixels, labels = load_digits(return_X_y=True)
     model = LogisticRegression(max_iter=40, **options).fit(pixels, labels)

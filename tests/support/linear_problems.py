@@ -24,7 +24,7 @@ def estimator(kind, l1_ratio=0.0, total=EXAMPLES, strength=STRENGTH, **options):
     options = {"tol": 1e-11, "max_iter": 5000, "random_state": 0, "l1_ratio": l1_ratio} | options
     if kind == "squares":
         return ElasticNet(strength, **options)
-    return LogisticRegression(C=1 / (total * strength), **options)
+    return LogisticRegression(alpha=total * strength, **options)
 
 
 def weights_of(model):

@@ -70,7 +70,7 @@ def _from_sample(start: Point) -> Iterator[Point]:
     chosen = ((np.arange(count) + np.random.default_rng(0).random(count)) / SAMPLE_SHARE).astype(
         int
     )
-    # At the same C, a rare feature's weight does not grow from its few examples in the sample.
+    # At the same alpha, a rare feature's weight does not grow from its few examples in the sample.
     penalty = Penalty(problem.penalty.l2 / SAMPLE_SHARE, *problem.penalty[1:])
     yield _through(problem.among(chosen, penalty), start, SAMPLE_GAIN)
 

@@ -18,7 +18,7 @@ from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Problem
 from noisebatch.linear.objective.rows import rows_of
-from noisebatch.linear.settings import ALIASES
+from noisebatch.linear.settings import solver_of
 from noisebatch.linear.solvers import SECOND_ORDER, Record, Solution, solve
 
 Callback = Callable[[Record], object]
@@ -75,7 +75,7 @@ def fit_weights(
 ) -> Solution:
     """Solve with the estimator's settings, and warn if the gap stays above `tol` · `unit`."""
     problem = Problem(rows_of(matrix), loss, penalty, fractions, bool(estimator.fit_intercept))
-    solver = ALIASES.get(estimator.solver, estimator.solver)
+    solver = solver_of(estimator)
     centre = _centre(problem, *(FAR_OFF_CENTRE if solver in SECOND_ORDER else OFF_CENTRE))
     if centre is not None:
         problem = replace(problem, rows=rows_of(matrix - centre))

@@ -22,53 +22,53 @@ RARE = 1e-30  # the starting probability of a class that has no weight
 class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
     """scikit-learn's estimator with compiled solvers. With S the sum of the weights s, it minimises
 
-        (1/S) Σ s_i loss_i + (l1_ratio ‖w‖₁ + (1 − l1_ratio) ‖w‖² / 2) / (S C).
+        (1/S) Σ s_i loss_i + (alpha/S) (l1_ratio ‖w‖₁ + (1 − l1_ratio) ‖w‖² / 2).
 
-    >>> LogisticRegression(C=10).fit([[0.0], [1.0], [3.0]], ["no", "no", "yes"]).predict([[4.0]])
+    >>> LogisticRegression(alpha=0.1).fit([[0], [1], [3]], ["no", "no", "yes"]).predict([[4]])
     array(['yes'], dtype='<U3')
 
     Args:
         solver: `auto`, `newton`, `saga`, `svrg`, `katyusha`, `sgd`, `gd` or `fista`.
         tol: the fit ends once the objective is proven to be within this of its minimum, and the
             gradient is well below it.
-        penalty: the older way to set `l1_ratio`: `l2`, `l1`, `elasticnet`, or None for no penalty.
-        dual, intercept_scaling, n_jobs: accepted, and without effect.
+        C: 1 / `alpha`. scikit-learn has deprecated it.
+        dual, intercept_scaling: deprecated too, and without effect.
 
     Attributes:
         dual_gap_: the proven distance of the objective from its minimum.
         history_: a `Record` for the start and for each iteration.
+        solver_: the solver that ran, which for a name of scikit-learn's is its stand-in.
     """
 
     def __init__(
         self,
-        penalty: str | None = "deprecated",
         *,
-        C: float = 1.0,
-        l1_ratio: float | None = 0.0,
-        dual: bool = False,
+        alpha: float = 1.0,
+        C: float | str = settings.UNSET,
+        l1_ratio: float = 0.0,
+        dual: bool | str = settings.UNSET,
         tol: float = 1e-6,
         fit_intercept: bool = True,
-        intercept_scaling: float = 1,
+        intercept_scaling: float | str = settings.UNSET,
         class_weight: dict[Any, float] | str | None = None,
         random_state: Any = None,
         solver: str = "auto",
         max_iter: int = 1000,
         verbose: int = 0,
         warm_start: bool = False,
-        n_jobs: int | None = None,
     ) -> None:
-        self.penalty, self.C, self.l1_ratio = penalty, C, l1_ratio
+        self.alpha, self.C, self.l1_ratio = alpha, C, l1_ratio
         self.fit_intercept, self.class_weight = fit_intercept, class_weight
         self.solver, self.tol, self.max_iter = solver, tol, max_iter
         self.random_state, self.verbose, self.warm_start = random_state, verbose, warm_start
-        self.dual, self.intercept_scaling, self.n_jobs = dual, intercept_scaling, n_jobs
+        self.dual, self.intercept_scaling = dual, intercept_scaling
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, callback: fitting.Callback | None = None
     ) -> Self:
         """`callback` is given each `Record` as it is made."""
         settings.check(self, settings.LOGISTIC)
-        l1_ratio = settings.l1_ratio_of(self)
+        alpha = settings.alpha_of(self)
         matrix, y = validation.checked_data(self, X, y)
         classes, labels = _classes(y)
         settings.warn_of_doubts(self, len(classes))
@@ -82,8 +82,8 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
             # A class whose examples all have weight zero is "balanced" by an infinite factor.
             factors = np.where(weights > 0, by_class[labels], 0)
             weights = validation.checked_weights(weights * factors, len(y))
-        strength = 0.0 if self.penalty is None else 1 / (self.C * weights.sum())
-        penalty = Penalty.of(strength * (1 - l1_ratio), strength * l1_ratio)
+        strength = alpha / weights.sum()
+        penalty = Penalty.of(strength * (1 - self.l1_ratio), strength * self.l1_ratio)
         matrix, labels, fractions = fitting.without_weightless(matrix, labels, weights)
         matrix, kept = compacted(matrix, outputs)
         start = fitting.earlier_weights(self, outputs, kept)
@@ -99,7 +99,7 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         solution = fitting.fit_weights(self, matrix, loss, fractions, penalty, start, callback)
 
         fitted, last = solution.weights, solution.history[-1]
-        self.classes_ = classes
+        self.classes_, self.solver_ = classes, settings.solver_of(self)
         self.coef_ = fitting.coefficients(fitted, kept, self.n_features_in_, matrix.dtype)
         self.intercept_ = (fitted[-1] - (outputs > 1) * fitted[-1].mean()).astype(matrix.dtype)
         self.n_iter_ = np.array([last.iteration], dtype=np.int32)

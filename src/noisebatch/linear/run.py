@@ -77,8 +77,7 @@ def _estimator(settings: dict[str, Any], data: SparseData) -> Any:
     }
     if data.classes is None:
         return ElasticNet(strength, **shared)
-    total = strength * len(data.targets[0])
-    return LogisticRegression(C=1 / total if total else math.inf, **shared)
+    return LogisticRegression(alpha=strength * len(data.targets[0]), **shared)
 
 
 def _row(record: Record) -> dict[str, float]:

@@ -11,6 +11,7 @@ import numpy as np
 from noisebatch.errors import (
     NOT_NEGATIVE,
     POSITIVE,
+    InputError,
     Requirement,
     between,
     number,
@@ -20,9 +21,16 @@ from noisebatch.errors import (
 from noisebatch.linear.solvers import SOLVERS
 
 # scikit-learn's names are accepted, so that code written for it runs unchanged.
+ANY_PENALTY = ("newton-cd", "newton-cd-gram")
 ALIASES = {"sag": "saga"} | dict.fromkeys(
-    ("lbfgs", "liblinear", "newton-cg", "newton-cholesky"), "auto"
+    ("lbfgs", "liblinear", "newton-cg", "newton-cholesky", *ANY_PENALTY), "auto"
 )
+UNSET = "deprecated"  # scikit-learn's default for a parameter that it is dropping
+DEPRECATED = {
+    "C": "set alpha to 1/C instead",
+    "dual": "leave it out, as it has no effect here",
+    "intercept_scaling": "leave it out, as it has no effect here",
+}
 
 
 def _of_type(words: str, *kinds: type) -> Requirement:
@@ -34,8 +42,19 @@ def _or_none(requirement: Requirement) -> Requirement:
     return Requirement(f"{words}, or None", lambda value: value is None or holds(value))
 
 
+def _or_unset(requirement: Requirement) -> Requirement:
+    words, holds = requirement
+    return Requirement(words, lambda value: _unset(value) or holds(value))
+
+
+def _unset(value: object) -> bool:
+    return isinstance(value, str) and value == UNSET
+
+
 FLAG = _of_type("True or False", bool, np.bool_)
 SHARED = {
+    "alpha": NOT_NEGATIVE,
+    "l1_ratio": between(0, 1),
     "solver": one_of(*SOLVERS, *ALIASES),
     "tol": NOT_NEGATIVE,
     "max_iter": whole_from(0),
@@ -50,19 +69,15 @@ SHARED = {
     ),
 }
 ELASTIC_NET = SHARED | {
-    "alpha": NOT_NEGATIVE,
-    "l1_ratio": between(0, 1),
     "positive": FLAG,
     "copy_X": FLAG,
     "precompute": _of_type("True, False or a matrix", bool, np.bool_, np.ndarray, list, tuple),
     "selection": one_of("cyclic", "random"),
 }
 LOGISTIC = SHARED | {
-    "C": number("positive", lambda value: 0 < value <= math.inf),
-    "penalty": one_of("l2", "l1", "elasticnet", None, "deprecated"),
-    "l1_ratio": _or_none(between(0, 1)),
-    "dual": FLAG,
-    "intercept_scaling": POSITIVE,
+    "C": _or_unset(number("positive", lambda value: 0 < value <= math.inf)),
+    "dual": _or_unset(FLAG),
+    "intercept_scaling": _or_unset(POSITIVE),
     "class_weight": _or_none(
         Requirement(
             "a dict or 'balanced'",
@@ -73,7 +88,6 @@ LOGISTIC = SHARED | {
         "a whole number of at least 0",
         lambda value: FLAG.holds(value) or whole_from(0).holds(value),
     ),
-    "n_jobs": _or_none(_of_type("a whole number", Integral)),
 }
 
 
@@ -82,41 +96,44 @@ def check(estimator: Any, requirements: dict[str, Requirement]) -> None:
         requirement.check(**{name: getattr(estimator, name)})
 
 
-def l1_ratio_of(model: Any) -> float:
-    """The one that a `LogisticRegression` uses, given its older parameter `penalty`."""
-    if model.penalty == "elasticnet":
-        between(0, 1).check(l1_ratio=model.l1_ratio)
-    return float({"l1": 1, "l2": 0}.get(model.penalty, model.l1_ratio or 0))
+def solver_of(estimator: Any) -> str:
+    return ALIASES.get(estimator.solver, str(estimator.solver))
+
+
+def alpha_of(model: Any) -> float:
+    """The one that a `LogisticRegression` uses, given its older parameter `C`."""
+    if _unset(model.C):
+        return float(model.alpha)
+    if model.alpha != 1:
+        raise InputError(f"set alpha or C, not both: alpha={model.alpha} and C={model.C}")
+    return 1 / float(model.C)
 
 
 def warn_of_doubts(model: Any, classes: int) -> None:
     """Warn of the settings of a `LogisticRegression` that scikit-learn warns of or refuses."""
     for message in _deprecations(model):
         warnings.warn(message, FutureWarning, stacklevel=3)
-    for message in _conflicts(model, classes):
+    for message in _refusals(model, classes):
         warnings.warn(message, UserWarning, stacklevel=3)
 
 
 def _deprecations(model: Any) -> Iterator[str]:
-    if model.penalty != "deprecated":
-        yield "'penalty' was deprecated by scikit-learn: set l1_ratio, or C=inf for no penalty"
-    elif model.l1_ratio is None:
-        yield "'l1_ratio=None' was deprecated by scikit-learn: set it to 0"
-    if model.n_jobs is not None:
-        yield "'n_jobs' has no effect, and scikit-learn is dropping it: leave it out"
+    for name, advice in DEPRECATED.items():
+        if not _unset(getattr(model, name)):
+            yield f"{name!r} was deprecated by scikit-learn: {advice}"
+    if model.solver == "liblinear":
+        yield "The solver 'liblinear' was deprecated by scikit-learn: it means 'auto' here"
 
 
-def _conflicts(model: Any, classes: int) -> Iterator[str]:
-    solver, ratio = model.solver, l1_ratio_of(model)
-    if model.penalty in ("l1", "l2") and model.l1_ratio != ratio:
-        yield f"penalty={model.penalty!r} overrides l1_ratio={model.l1_ratio}"
-    if model.penalty is None and (model.C != 1 or 0 < ratio < 1):
-        yield "penalty=None overrides C and l1_ratio"
-    unpenalised, liblinear = model.penalty is None or math.inf == model.C, solver == "liblinear"
+def _refusals(model: Any, classes: int) -> Iterator[str]:
+    solver, ratio = model.solver, model.l1_ratio
+    penalised, liblinear = alpha_of(model) > 0, solver == "liblinear"
+    if not _unset(model.dual) and model.dual and not liblinear:
+        yield f"scikit-learn refuses solver={solver!r} with dual=True. Here dual is ignored"
+    too_general = solver not in ANY_PENALTY and ratio not in (0, liblinear)
     beyond = {
-        "dual=True": model.dual and not liblinear,
-        f"l1_ratio={ratio:g}": not unpenalised and ratio not in (0, liblinear),
-        "no penalty": unpenalised and liblinear,
+        f"l1_ratio={ratio:g}": penalised and too_general,
+        "no penalty": not penalised and liblinear,
         f"{classes} classes": classes > 2 and liblinear,
     }
     if solver in ALIASES and (wishes := [wish for wish, found in beyond.items() if found]):

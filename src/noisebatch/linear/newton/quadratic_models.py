@@ -106,7 +106,7 @@ def _extent(columns: Csr, j: int, by_output: Floats) -> tuple[Any, Any, bool]:
 def _move(
     columns: Csr, j: int, k: int, change: float, p: Floats | None, moved: Floats, mixed: Floats
 ) -> None:
-    starts, examples, values = columns
+    _, examples, values = columns
     first, length, full = _extent(columns, j, moved)
     for t in range(length):
         i = t if full else examples[first + t]
@@ -119,7 +119,7 @@ def _move(
 def _response(
     columns: Csr, j: int, k: int, u: Floats, p: Floats | None, moved: Floats, mixed: Floats
 ) -> float:
-    starts, examples, values = columns
+    _, examples, values = columns
     (first, length, full), total = _extent(columns, j, moved), 0.0
     for t in range(length):
         i = t if full else examples[first + t]
@@ -130,7 +130,7 @@ def _response(
 
 @summing_kernel
 def _add_diagonal(columns: Csr, pairs: Integers, curvatures: Floats, diagonal: Floats) -> None:
-    starts, examples, values = columns
+    _, examples, values = columns
     for c in range(len(diagonal)):
         j, k, total = pairs[c, 0], pairs[c, 1], 0.0
         first, length, full = _extent(columns, j, curvatures)
