@@ -19,7 +19,6 @@ OURS = re.compile(r"\b(LogisticRegression|ElasticNet)\b")
 
 DIFFERENCES = {
     "it expects the unconverged answer of one of scikit-learn's own solvers": [
-        "test_logistic_cv",
         "test_logistic_cv_multinomial_score",
         "test_sag_classifier_computed_correctly",
         "test_sag_multiclass_computed_correctly",
@@ -44,7 +43,14 @@ DIFFERENCES = {
         "test_enet_copy_X_False_check_input_False",
     ],
     "float32 stays float32 under liblinear too": ["test_dtype_match"],
-    "set_callbacks is not supported": ["test_logistic_regression_callback_support"],
+    "set_callbacks, and the metadata that fit passes on to them, are not supported": [
+        "test_logistic_regression_callback_support",
+        "test_logistic_regression_fit_stopped_by_callback",
+        "test_logistic_regression_callback_metadata",
+        "test_logistic_regression_callbacks_receive_sample_weight",
+        "test_logistic_regression_passing_params_without_enabling_metadata_routing",
+    ],
+    "the tags say that liblinear takes many classes, and nothing the Array API": ["test_tags"],
 }
 UNEXPECTED = "NO KNOWN REASON"
 REASONS = {name: reason for reason, names in DIFFERENCES.items() for name in names}

@@ -95,6 +95,19 @@ def test_elastic_net_fits_what_scikit_learn_fits(targets, options):
     np.testing.assert_array_equal(ours.coef_ == 0, theirs.coef_ == 0)
 
 
+@pytest.mark.parametrize("shape", [(400, 150), (80, 400)])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_lasso_whose_working_set_changes_fits_what_scikit_learn_fits(shape, intercept):
+    rows, y = dataset("squares", *shape)
+    weights = np.random.default_rng(0).uniform(0.1, 2, len(y))
+    ours, theirs = (
+        model(0.05, l1_ratio=1, fit_intercept=intercept, tol=1e-12, max_iter=10**5)
+        for model in (ElasticNet, linear_model.ElasticNet)
+    )
+    fitted = [weights_of(model.fit(rows, y, weights)) for model in (ours, theirs)]
+    np.testing.assert_allclose(*fitted, atol=1e-7)
+
+
 def test_the_ends_of_elastic_net_are_ridge_and_least_squares():
     rows, y = dataset("squares")
     ridge, plain = linear_model.Ridge(0.1 * len(y)), linear_model.LinearRegression()

@@ -4,7 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import optimize, sparse
+from sklearn.exceptions import ConvergenceWarning
 from support.linear_problems import (
     KINDS,
     dataset,
@@ -70,6 +71,28 @@ def test_a_sample_that_misses_a_class_or_a_feature_does_no_harm(
     assert samples
     best = plain_minimum(kind, rows, y, l1_ratio, strength=1e-5)
     assert plain_objective(kind, rows, y, model, 1e-5) <= best + 1e-9
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("positive", [False, True])
+def test_a_faint_lasso_on_wide_rows_is_the_exact_fit_of_least_l1_norm(layout, positive):
+    rows, y = dataset("squares", 40, 150)
+    rows[:, ::2] *= -1
+    rows, y = rows[3:], y[3:]
+    options = {"fit_intercept": False, "positive": positive, "tol": 1e-6, "max_iter": 20}
+    model = estimator("squares", 1, strength=1e-8, **options).fit(layout(rows), y)
+    signed = rows if positive else np.hstack([rows, -rows])
+    least = optimize.linprog(np.ones(signed.shape[1]), A_eq=signed, b_eq=y).fun
+    assert abs(model.coef_).sum() == pytest.approx(least, rel=1e-5)
+    np.testing.assert_allclose(model.predict(rows), y, atol=1e-4)
+
+
+def test_a_negligible_l1_term_takes_few_openings(monkeypatch):
+    openings, through = [], automatic._through
+    monkeypatch.setattr(automatic, "_through", lambda *given: openings.append(1) or through(*given))
+    with pytest.warns(ConvergenceWarning):
+        estimator("squares", 1, strength=1e-300, max_iter=1).fit(*dataset("squares", 10, 30))
+    assert 0 < len(openings) < 10
 
 
 @pytest.mark.parametrize("kind", KINDS)

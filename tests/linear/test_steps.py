@@ -14,6 +14,7 @@ from torch.nn import functional
 from noisebatch import optim
 from noisebatch.errors import InputError
 from noisebatch.linear import textbook
+from noisebatch.linear.newton.growing_gram import GrowingGram
 from noisebatch.linear.newton.hessians import partial_hessian, softmax_hessian
 from noisebatch.linear.numerics.factoring import Factor
 from noisebatch.linear.numerics.sampling import shuffled_epoch
@@ -211,8 +212,25 @@ def test_an_order_out_of_range_is_refused():
 @pytest.mark.parametrize("features", [np.arange(120), np.array([0, 7, 8, 119])], ids=len)
 @pytest.mark.parametrize("factors", [np.full(700, 0.5), np.arange(700) % 3 / 2], ids=np.ptp)
 def test_gram_matrices_equal_numpys(layout, features, factors, monkeypatch):
-    monkeypatch.setattr(products, "SLAB", 1000)
+    for name, value in {"SLAB": 1000, "THREADS": 3, "WORTH_A_THREAD": 1}.items():
+        monkeypatch.setattr(products, name, value)
     rows = np.round(8 * dataset("squares", 700, 120)[0])
     chosen = np.column_stack([rows[:, features], np.ones(len(rows))])
     gram = products.rows_of(layout(rows)).gram(factors, features)
     np.testing.assert_allclose(gram, chosen.T * factors @ chosen, atol=1e-9)
+
+
+@pytest.mark.parametrize("precision", [np.float64, np.float32])
+def test_a_gram_matrix_that_grows_and_starts_afresh_equals_numpys(precision):
+    (rows, y), random = dataset("squares", 50, 30), np.random.default_rng(0)
+    problem = textbook.origin(rows := rows.astype(precision), Squares(y), intercept=True).problem
+    problem.fractions = random.dirichlet(np.ones(50))
+    growing, whole = GrowingGram(problem, capacity=12), np.c_[rows, np.ones(50)]
+    for size in random.integers(1, 12, 30):
+        features, change = np.sort(random.permutation(31)[:size]), random.normal(size=size)
+        chosen = whole[:, features]
+        expected = chosen.T * problem.fractions @ chosen
+        np.testing.assert_allclose(growing.among(features), expected, atol=1e-14)
+        np.testing.assert_allclose(
+            growing.margins(features, change)[:, 0], chosen @ change, atol=1e-13
+        )

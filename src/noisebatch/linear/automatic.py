@@ -21,7 +21,8 @@ CALL_COST, DUAL_STEP_COST = 1e5, 35
 SMALL_COST = 2e6  # up to here, Newton's far closer answer is worth any difference
 MAX_DUAL_PASSES, WIDE_DUAL_PASSES, TALL = 100, 20, 2
 SAMPLE_SHARE, LEAST_SAMPLE, SAMPLES_PER_FEATURE = 1 / 8, 1500, 10
-FAINT, STRONGER = 0.003, 10  # an L1 term beside the least that keeps every weight at zero
+FAINT, FAINTEST = 0.003, 1e-8  # an L1 term beside the least that keeps every weight at zero
+STRONGER = 10
 OPENING_STEPS, SAMPLE_GAIN, STRONGER_GAIN = 12, 0.01, 1e-4
 
 
@@ -79,8 +80,11 @@ def _from_stronger_l1(start: Point) -> Iterator[Point]:
     """Under a faint L1 term, a wide problem takes on too many weights, and sheds them slowly."""
     problem, rows = start.problem, start.problem.rows
     l2, l1, l1_below = problem.penalty
-    if rows.features > rows.examples and 0 < l1 < FAINT * np.abs(start.gradient[:-1]).max():
-        penalty = Penalty(l2, STRONGER * l1, STRONGER * l1_below)
+    if rows.features <= rows.examples or not l1:
+        return
+    if l1 < FAINT * (emptying := np.abs(start.gradient[:-1]).max()):
+        stronger = max(STRONGER * l1, FAINTEST * emptying)
+        penalty = Penalty.of(l2, stronger, positive=l1_below > l1)
         yield _through(replace(problem, penalty=penalty, evaluations=0), start, STRONGER_GAIN)
 
 

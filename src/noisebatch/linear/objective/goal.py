@@ -9,10 +9,9 @@ import math
 import numpy as np
 
 from noisebatch.errors import InputError
-from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.objective.duality_gap import duality_gap
 from noisebatch.linear.objective.losses import SQUARES
-from noisebatch.linear.objective.penalty import inner, steepest_slope
+from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point
 
 # scikit-learn stops at the first point within `tol`, which can be well within it.
@@ -73,21 +72,9 @@ def _steepness(point: Point) -> float:
 
 def _scaled_gradient(point: Point, power: float) -> float:
     """The largest entry of the smallest subgradient, over its feature's mean square to a power."""
-    problem, l2 = point.problem, point.problem.penalty.l2
-    scales = (problem.mean_squares + (l2 + TINY)) ** -power if power else np.ones(1)
-    return _largest_slope(point.weights, point.gradient, scales, *problem.penalty)
-
-
-@kernel
-def _largest_slope(
-    weights: Floats, gradient: Floats, scales: Floats, l2: float, l1: float, l1_below: float
-) -> float:
-    """`scales` has an entry for each feature, or one for all."""
-    largest = 0.0
-    for j in range(len(weights)):
-        for k in range(weights.shape[1]):
-            slope = gradient[j, k]
-            if j < len(weights) - 1:
-                slope = steepest_slope(weights[j, k], slope, l2, l1, l1_below)
-            largest = max(largest, abs(slope) * scales[min(j, len(scales) - 1)])
-    return largest
+    penalty, weights = point.problem.penalty, point.weights
+    slopes = penalty.steepest(weights, point.gradient, weights[:-1].size)
+    if power:
+        with np.errstate(over="ignore"):  # a warm start may give weight to an empty column
+            slopes /= (point.problem.mean_squares[:, None] + (penalty.l2 + TINY)) ** power
+    return float(np.abs(slopes, out=slopes).max())

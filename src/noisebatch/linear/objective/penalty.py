@@ -40,19 +40,15 @@ def _value(weights: Floats, l2: float, l1: float) -> float:
     return total
 
 
-@inlined
-def steepest_slope(weight: float, gradient: float, l2: float, l1: float, l1_below: float) -> float:
-    # At zero, the L1 term holds as much of the gradient as it can.
-    held = min(max(gradient, -l1), l1_below)
-    return gradient + l2 * weight - (-l1 if weight > 0 else l1 if weight < 0 else held)
-
-
 @kernel
 def _add_penalty(
     weights: Floats, gradient: Floats, penalised: int, l2: float, l1: float, l1_below: float
 ) -> None:
     for j in range(penalised):
-        gradient[j] = steepest_slope(weights[j], gradient[j], l2, l1, l1_below)
+        # At zero, the L1 term holds as much of the gradient as it can.
+        weight, held = weights[j], min(max(gradient[j], -l1), l1_below)
+        pull = gradient[j] + l2 * weight
+        gradient[j] = pull - (-l1 if weight > 0 else l1 if weight < 0 else held)
 
 
 NO_PENALTY = Penalty(0.0, 0.0, 0.0)
