@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
     ("name", "kind", "options", "exact"),
     [
         ("breast_cancer", "LogisticRegression", {}, {"solver": "newton-cholesky"}),
+        ("breast_cancer", "LogisticRegression", {"l1_ratio": 0.5}, {}),
         ("iris", "LogisticRegression", {"alpha": 0.01}, {"solver": "newton-cholesky"}),
         ("iris", "LogisticRegression", {"alpha": 1000}, {"solver": "newton-cholesky"}),
         ("diabetes", "ElasticNet", {"alpha": 0.1}, {}),

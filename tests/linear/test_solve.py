@@ -1,5 +1,6 @@
 import itertools
 import json
+import logging
 import sys
 
 import numpy as np
@@ -93,6 +94,12 @@ def test_an_interrupted_run_keeps_its_rows(solve, monkeypatch):
     run = solve("data.path=logistic solver=saga")
     assert (run.status, run.column("step")) == (130, [0, 1, 2])
     assert load_configurations([run.folder])[0].runs[0].status == "interrupted"
+
+
+def test_a_notice_during_the_fit_does_not_run_on_from_the_bar(solve, monkeypatch):
+    monkeypatch.setattr(Journal, "write", lambda *_: logging.getLogger("noisebatch").warning("so"))
+    run = solve("data.path=logistic progress_bar=true")
+    assert {line for line in run.stderr.splitlines() if "warning" in line} == {"warning: so"}
 
 
 def test_an_old_run_is_never_overwritten(solve):

@@ -1,5 +1,6 @@
 """One run of `noisebatch.solve`: from a svmlight file to a run folder."""
 
+import logging
 import math
 import sys
 import warnings
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from noisebatch.formats.files import atomic_write, write_json
 from noisebatch.formats.labels import describe_task
@@ -40,6 +42,7 @@ def fit_file(settings: dict[str, Any], folder: RunFolder, overrides: list[str]) 
     with (
         closing(Journal(folder, COLUMNS, settings)) as journal,
         closing(_Progress(settings, data)) as progress,
+        logging_redirect_tqdm([logging.getLogger("noisebatch")]),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", ConvergenceWarning)
