@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from noisebatch.errors import InputError
-from noisebatch.linear.compiling import Floats
+from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.objective.compact import Kept
 from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import Loss
@@ -109,9 +109,26 @@ def _centre(problem: Problem, limit: float, draws: int) -> Any:
     matrix = problem.rows.matrix
     if sparse.issparse(matrix) or not problem.intercept:
         return None
-    chosen = problem.fractions[:-1].cumsum().searchsorted((np.arange(draws) + 0.5) / draws)
-    sample = matrix[chosen].astype(np.float64, copy=False)
-    means = sample.sum(axis=0) / len(sample)
-    sample -= means
-    off = len(sample) * means**2 > limit**2 * np.einsum("ij,ij->j", sample, sample)
-    return means.astype(matrix.dtype) if off.any() else None
+    means, squares = np.zeros(matrix.shape[1]), np.zeros(matrix.shape[1])
+    off = _off_centre(matrix, problem.fractions, limit, draws, means, squares)
+    return means.astype(matrix.dtype) if off else None
+
+
+@kernel
+def _off_centre(
+    matrix: Any, fractions: Floats, limit: float, draws: int, means: Floats, squares: Floats
+) -> bool:
+    """Welford's sums over evenly spaced draws, and whether a mean is beyond the limit."""
+    i, reached, off = 0, fractions[0], False
+    for t in range(draws):
+        while reached < (t + 0.5) / draws and i < len(fractions) - 1:
+            i += 1
+            reached += fractions[i]
+        share = 1 / (t + 1)
+        for j in range(len(means)):
+            step = matrix[i, j] - means[j]
+            means[j] += step * share
+            squares[j] += step * step * (1 - share)
+    for j in range(len(means)):
+        off |= draws * means[j] * means[j] > limit * limit * squares[j]
+    return off

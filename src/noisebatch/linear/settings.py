@@ -93,7 +93,8 @@ LOGISTIC = SHARED | {
 
 def check(estimator: Any, requirements: dict[str, Requirement]) -> None:
     for name, requirement in requirements.items():
-        requirement.check(**{name: getattr(estimator, name)})
+        if not requirement.holds(value := getattr(estimator, name)):  # quicker than `check` alone
+            requirement.check(**{name: value})
 
 
 def solver_of(estimator: Any) -> str:

@@ -71,8 +71,10 @@ def solve(
         idle = 0 if objective < lowest * (1 - ROUNDING) or shortfall < closest else idle + 1
         lowest, closest = min(lowest, objective), min(closest, shortfall)
         # Zero weights can be within the gap under a strong penalty, but they rank nothing.
-        started = iteration or start[:-1].any() or not (gap and point.gradient[:-1].any())
+        done = shortfall <= 1 and (
+            iteration or start[:-1].any() or not (gap and point.gradient[:-1].any())
+        )
         proven = solver in SECOND_ORDER or gap <= goal.tol * goal.unit
-        if (shortfall <= 1 and started) or (idle > patience and proven):
+        if done or (idle > patience and proven):
             return Solution(point.weights, history, False)
     return Solution(point.weights, history, iteration == max_iter)

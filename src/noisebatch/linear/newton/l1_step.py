@@ -51,7 +51,7 @@ class SparseStep:
         chosen, complete = self._working_set(point)
         penalised, direction = len(chosen), problem.zeros()
         if problem.intercept:
-            chosen = np.append(chosen, np.arange(direction.size - outputs, direction.size))
+            chosen = np.concatenate((chosen, np.arange(direction.size - outputs, direction.size)))
         if not len(chosen):
             return direction, np.zeros(point.margins.shape)
         start, gradient = point.weights.take(chosen), point.gradient.take(chosen)
@@ -129,28 +129,28 @@ class SparseStep:
 
 def _minimum(model: Model, start: Floats, gradient: Floats, sweeps: int, accuracy: float) -> Floats:
     """Where the model's violation is `accuracy` times that at the start. It uses up `gradient`."""
-    x, goal = start.copy(), accuracy * _violation(model, start, gradient)
+    x, curvatures = start.copy(), model.diagonal + (model.penalty.l2 + 1e-100)
+
+    def violation() -> float:
+        """The size of the smallest subgradient, whatever the features' scales."""
+        steepest = model.penalty.steepest(x, gradient, model.penalised)
+        return math.sqrt(inner(steepest, steepest / curvatures))
+
+    goal = accuracy * violation()
     for _ in range(MAX_TURNS):
         model.sweep(x, gradient, sweeps)
-        if _violation(model, x, gradient) <= goal:
+        if violation() <= goal:
             break
         _step_on_face(model, x, gradient)
-        if _violation(model, x, gradient) <= goal:
+        if violation() <= goal:
             break
     return x
-
-
-def _violation(model: Model, x: Floats, gradient: Floats) -> float:
-    """The size of the smallest subgradient, whatever the features' scales."""
-    curvature = model.diagonal + model.penalty.l2
-    steepest = model.penalty.steepest(x, gradient, model.penalised)
-    return math.sqrt(inner(steepest, steepest / (curvature + 1e-100)))
 
 
 def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
     """A Newton step with the signs held, in place. A weight that would change sign stops at 0."""
     under_penalty = np.arange(len(x)) < model.penalised
-    free = np.flatnonzero((x != 0) | ~under_penalty)
+    free = ((x != 0) | ~under_penalty).nonzero()[0]
     if not len(free):
         return
     ridge = np.where(under_penalty, model.penalty.l2, 0.0)

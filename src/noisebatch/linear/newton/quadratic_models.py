@@ -55,8 +55,9 @@ def _best(x: float, gradient: float, curvature: float, penalty: Penalty) -> floa
 
 @kernel
 def _sweep_matrix(
-    hessian: Floats, x: Floats, gradient: Floats, penalty: Penalty, penalised: int, times: int
+    hessian: Floats, x: Floats, gradient: Floats, terms: Any, penalised: int, times: int
 ) -> None:
+    penalty = Penalty(*terms)  # Numba is slow to take a named tuple from Python
     for _ in range(times):
         settled = True
         for c in range(len(x)):
@@ -83,7 +84,7 @@ class MatrixModel(Model):
         return self.hessian @ change
 
     def sweep(self, x: Floats, gradient: Floats, times: int) -> None:
-        _sweep_matrix(self.hessian, x, gradient, self.penalty, self.penalised, times)
+        _sweep_matrix(self.hessian, x, gradient, self.penalty[:], self.penalised, times)
 
     def solve_face(self, free: Integers, ridge: Floats, gradient: Floats) -> Floats:
         face = self.hessian.take(free, axis=0).take(free, axis=1)

@@ -17,7 +17,7 @@ import numpy as np
 from noisebatch.linear.compiling import Floats, kernel, summing_kernel
 from noisebatch.linear.numerics.factoring import Factor
 from noisebatch.linear.objective.losses import SQUARES
-from noisebatch.linear.objective.penalty import Penalty, inner
+from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point
 
 BALANCED = 1e-13  # a mean slope that is this small, beside the loss's root, is rounding
@@ -30,14 +30,13 @@ def duality_gap(point: Point) -> float:
     if balanced is None:
         return point.objective
     gradient, of_loss = balanced
-    sums = _penalty_sums(point.weights[:-1].ravel(), gradient[:-1].ravel(), penalty)
-    slack, squares, along = sums
+    sums = _penalty_sums(point.weights[:-1].ravel(), gradient[:-1].ravel(), *penalty)
+    slack, squares, along, lowest, highest = sums
     gap = point.objective
     if penalty.l2:
         gap = min(gap, of_loss + slack + squares / (2 * penalty.l2))
     if penalty.l1:
         # Shrunk until the L1 term holds the whole gradient, the slopes make ψ* zero.
-        lowest, highest = gradient[:-1].min(), gradient[:-1].max()
         cut = 1 - 1 / max(1, -lowest / penalty.l1, highest / penalty.l1_below)
         gap = min(gap, _shrunk(point, of_loss, cut) + point.penalty + (1 - cut) * along)
     return max(float(gap), 0.0)
@@ -67,16 +66,18 @@ def _chi_square(pulls: Floats, curvatures: Floats) -> float:
 
 @summing_kernel
 def _penalty_sums(
-    weights: Floats, gradient: Floats, penalty: Penalty
-) -> tuple[float, float, float]:
-    """The penalty's term is slack + squares / 2 l2. The third sum is g·w."""
-    slack = squares = along = 0.0
+    weights: Floats, gradient: Floats, l2: float, l1: float, l1_below: float
+) -> tuple[float, float, float, float, float]:
+    """The penalty's term is slack + squares / 2 l2. Then come g·w, and the range of g and 0."""
+    slack = squares = along = lowest = highest = 0.0
     for j in range(len(weights)):
-        held = min(max(gradient[j], -penalty.l1), penalty.l1_below)
-        slack += penalty.l1 * abs(weights[j]) + held * weights[j]
-        squares += (penalty.l2 * weights[j] + (gradient[j] - held)) ** 2
+        held = min(max(gradient[j], -l1), l1_below)
+        slack += l1 * abs(weights[j]) + held * weights[j]
+        squares += (l2 * weights[j] + (gradient[j] - held)) ** 2
         along += gradient[j] * weights[j]
-    return slack, squares, along
+    for j in range(len(weights) if l1 else 0):
+        lowest, highest = min(lowest, gradient[j]), max(highest, gradient[j])
+    return slack, squares, along, lowest, highest
 
 
 def _balanced(point: Point) -> tuple[Floats, float] | None:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from noisebatch.errors import InputError
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.objective.duality_gap import duality_gap
 from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.penalty import inner
@@ -66,7 +67,7 @@ def _steepness(point: Point) -> float:
     least squares the largest step of coordinate descent, beside the largest coefficient."""
     if point.problem.loss.code != SQUARES:
         return _scaled_gradient(point, 0)
-    largest = float(np.abs(point.weights[:-1]).max())
+    largest = _largest(point.weights[:-1])
     return SWEEP_GAIN * _scaled_gradient(point, 1) / largest if largest else 0.0
 
 
@@ -77,4 +78,9 @@ def _scaled_gradient(point: Point, power: float) -> float:
     if power:
         with np.errstate(over="ignore"):  # a warm start may give weight to an empty column
             slopes /= (point.problem.mean_squares[:, None] + (penalty.l2 + TINY)) ** power
-    return float(np.abs(slopes, out=slopes).max())
+    return _largest(slopes)
+
+
+def _largest(values: Floats) -> float:
+    sizes = np.abs(values)
+    return float(sizes.item(sizes.argmax()))  # far quicker than `max` on a few values
