@@ -128,20 +128,13 @@ def set_aside(files):
             gaussian(2000, 1000, None, 0.8, 10, 0.05), 0.01, l1_ratio=0.5
         ),
         "gaussian, five classes": lambda: l2(gaussian(50_000, 60, 5, 0.7, 30), 100),
-        **unseen(files),
-    }  # fmt: skip
-
-
-def unseen(files):
-    """The part of `set_aside` that was never run before the solvers were as they are."""
-    return {
         "gaussian, small": lambda: l2(gaussian(800, 40, 2, 0.5, 3), 1),
         "Fashion-MNIST test, shoes": lambda: l1(files.fashion([7, 9], split="t10k"), 0.02),
         "news 17-20": lambda: l2(files.news(range(16, 20), 4), 3),
         "one-hot, elastic net": lambda: l1(one_hot(100_000, 12, 100, None), 0.01, l1_ratio=0.7),
         "words, L1": lambda: l1(words(20_000, 30_000, 50, 2, 0.1), 0.03, intercept=False),
         "scattered, tall": lambda: l2(scattered(200_000, 5000, 15, 2), 10),
-    }
+    }  # fmt: skip
 
 
-HALVES = {"tuning": tuning, "set_aside": set_aside, "unseen": unseen}
+HALVES = {"tuning": tuning, "set_aside": set_aside}
