@@ -59,6 +59,11 @@ def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     return _compiled(function, forceinline=True, no_cpython_wrapper=True)
 
 
+def summing_part[Function: Callable[..., Any]](function: Function) -> Function:
+    """A part of kernels, whose sums may be reordered."""
+    return _compiled(function, "reassoc", forceinline=True, no_cpython_wrapper=True)
+
+
 def called[Function: Callable[..., Any]](function: Function) -> Function:
     """A part of kernels that is seldom needed."""
     return _compiled(function, no_cpython_wrapper=True)

@@ -11,14 +11,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from noisebatch.errors import InputError
-from noisebatch.linear.compiling import Floats
+from noisebatch.linear.compiling import Floats, kernel
 from noisebatch.linear.objective.compact import Kept
 from noisebatch.linear.objective.goal import Goal
 from noisebatch.linear.objective.losses import Loss
 from noisebatch.linear.objective.penalty import Penalty
 from noisebatch.linear.objective.problem import Problem
 from noisebatch.linear.objective.rows import rows_of
-from noisebatch.linear.settings import ALIASES
+from noisebatch.linear.settings import solver_of
 from noisebatch.linear.solvers import SECOND_ORDER, Record, Solution, solve
 
 Callback = Callable[[Record], object]
@@ -75,7 +75,7 @@ def fit_weights(
 ) -> Solution:
     """Solve with the estimator's settings, and warn if the gap stays above `tol` · `unit`."""
     problem = Problem(rows_of(matrix), loss, penalty, fractions, bool(estimator.fit_intercept))
-    solver = ALIASES.get(estimator.solver, estimator.solver)
+    solver = solver_of(estimator)
     centre = _centre(problem, *(FAR_OFF_CENTRE if solver in SECOND_ORDER else OFF_CENTRE))
     if centre is not None:
         problem = replace(problem, rows=rows_of(matrix - centre))
@@ -109,9 +109,26 @@ def _centre(problem: Problem, limit: float, draws: int) -> Any:
     matrix = problem.rows.matrix
     if sparse.issparse(matrix) or not problem.intercept:
         return None
-    chosen = problem.fractions[:-1].cumsum().searchsorted((np.arange(draws) + 0.5) / draws)
-    sample = matrix[chosen].astype(np.float64, copy=False)
-    means = sample.sum(axis=0) / len(sample)
-    sample -= means
-    off = len(sample) * means**2 > limit**2 * np.einsum("ij,ij->j", sample, sample)
-    return means.astype(matrix.dtype) if off.any() else None
+    means, squares = np.zeros(matrix.shape[1]), np.zeros(matrix.shape[1])
+    off = _off_centre(matrix, problem.fractions, limit, draws, means, squares)
+    return means.astype(matrix.dtype) if off else None
+
+
+@kernel
+def _off_centre(
+    matrix: Any, fractions: Floats, limit: float, draws: int, means: Floats, squares: Floats
+) -> bool:
+    """Welford's sums over evenly spaced draws, and whether a mean is beyond the limit."""
+    i, reached, off = 0, fractions[0], False
+    for t in range(draws):
+        while reached < (t + 0.5) / draws and i < len(fractions) - 1:
+            i += 1
+            reached += fractions[i]
+        share = 1 / (t + 1)
+        for j in range(len(means)):
+            step = matrix[i, j] - means[j]
+            means[j] += step * share
+            squares[j] += step * step * (1 - share)
+    for j in range(len(means)):
+        off |= draws * means[j] * means[j] > limit * limit * squares[j]
+    return off

@@ -10,21 +10,24 @@ import math
 import numpy as np
 
 from noisebatch.linear.compiling import Floats, Integers
+from noisebatch.linear.newton.growing_gram import GrowingGram
 from noisebatch.linear.newton.hessians import partial_hessian, partial_hessian_cost
 from noisebatch.linear.newton.quadratic_models import ColumnModel, MatrixModel, Model
 from noisebatch.linear.numerics.factoring import MAX_SIZE, factoring_cost
 from noisebatch.linear.objective.losses import SQUARES
 from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point, Problem
+from noisebatch.linear.objective.rows import DenseRows
 
 # Zeros that join the working set at once: this many for each output, or as many as are non-zero
 # already, or as many as have this many entries for each nanosecond of a product with the data.
-NEWCOMERS, NEW_ENTRIES = 100, 0.15
+NEWCOMERS, NEW_ENTRIES = 100, 0.3
 MAX_TURNS = 30
+GRAM_USES = 5  # the steps that share the cost of a growing Gram matrix
 MATRIX_SWEEPS, COLUMN_SWEEPS = 10, 3
-# In nanoseconds: a step through the columns, for each of their entries; what Python adds to such a
-# step; and what it adds to a turn.
-ENTRY_COST, COLUMNS_COST, TURN_COST = 120, 1e6, 100_000
+# In nanoseconds: what Python adds to a step through the columns, and to a turn.
+COLUMNS_COST, TURN_COST = 1e6, 100_000
+LEAST_PASSES = 40  # over the columns, in a step
 DRAWS_PER_WEIGHT, LEAST_DRAWS, SLOW = 50, 10_000, 0.3
 DRIFT = 0.05  # of any margin, up to which a Hessian is used again
 
@@ -33,7 +36,11 @@ class SparseStep:
     def __init__(self, problem: Problem) -> None:
         self.problem, self._quadratic = problem, problem.loss.code == SQUARES
         self._draws_per_weight, self._last_size, self._last_pull = DRAWS_PER_WEIGHT, 0, np.inf
+        self._passes = LEAST_PASSES
         self._kept: tuple[Floats, Integers, Floats] | None = None
+        self._growing, rows = None, problem.rows
+        if self._quadratic and isinstance(rows, DenseRows) and rows.features > NEWCOMERS:
+            self._growing = GrowingGram(problem, 2 * MAX_SIZE)
 
     def direction(self, point: Point, accuracy: float, overshot: bool) -> tuple[Floats, Floats]:
         """The change of the weights, and of the margins.
@@ -44,7 +51,7 @@ class SparseStep:
         chosen, complete = self._working_set(point)
         penalised, direction = len(chosen), problem.zeros()
         if problem.intercept:
-            chosen = np.append(chosen, np.arange(direction.size - outputs, direction.size))
+            chosen = np.concatenate((chosen, np.arange(direction.size - outputs, direction.size)))
         if not len(chosen):
             return direction, np.zeros(point.margins.shape)
         start, gradient = point.weights.take(chosen), point.gradient.take(chosen)
@@ -73,7 +80,10 @@ class SparseStep:
             model, sweeps = ColumnModel(point, features, classes, damping, penalised), COLUMN_SWEEPS
         direction.flat[chosen] = change = _minimum(model, start, gradient, sweeps, accuracy) - start
         if isinstance(model, ColumnModel):
+            self._passes = max(model.passes, LEAST_PASSES)
             return direction, model.margins(change)
+        if self._growing:
+            return direction, self._growing.margins(features, change)
         return direction, problem.rows.times(direction)
 
     def _working_set(self, point: Point) -> tuple[Integers, bool]:
@@ -93,14 +103,18 @@ class SparseStep:
         return chosen.nonzero()[0], complete
 
     def _matrix_pays(self, features: Integers, draws: int) -> bool:
+        """Whether it costs less than as many passes over the columns as the last step made."""
+        rows = self.problem.rows
         cost = partial_hessian_cost(self.problem, len(features), draws)
+        cost /= GRAM_USES if self._growing else 1
         cost += 5 * factoring_cost(len(features)) - COLUMNS_COST
-        return len(features) <= MAX_SIZE and cost <= ENTRY_COST * self.problem.rows.entries(
-            features
-        )
+        by_columns = self._passes * rows.entry_cost * rows.entries(features)
+        return len(features) <= MAX_SIZE and cost <= by_columns
 
     def _hessian(self, point: Point, chosen: Integers, draws: int) -> Floats:
         """A part of the last one built, if that has these weights and is still nearly right."""
+        if self._growing:
+            return self._growing.among(chosen)
         if self._kept is not None:
             margins, built, hessian = self._kept
             places = built.searchsorted(chosen)
@@ -115,28 +129,28 @@ class SparseStep:
 
 def _minimum(model: Model, start: Floats, gradient: Floats, sweeps: int, accuracy: float) -> Floats:
     """Where the model's violation is `accuracy` times that at the start. It uses up `gradient`."""
-    x, goal = start.copy(), accuracy * _violation(model, start, gradient)
+    x, curvatures = start.copy(), model.diagonal + (model.penalty.l2 + 1e-100)
+
+    def violation() -> float:
+        """The size of the smallest subgradient, whatever the features' scales."""
+        steepest = model.penalty.steepest(x, gradient, model.penalised)
+        return math.sqrt(inner(steepest, steepest / curvatures))
+
+    goal = accuracy * violation()
     for _ in range(MAX_TURNS):
         model.sweep(x, gradient, sweeps)
-        if _violation(model, x, gradient) <= goal:
+        if violation() <= goal:
             break
         _step_on_face(model, x, gradient)
-        if _violation(model, x, gradient) <= goal:
+        if violation() <= goal:
             break
     return x
-
-
-def _violation(model: Model, x: Floats, gradient: Floats) -> float:
-    """The size of the smallest subgradient, whatever the features' scales."""
-    curvature = model.diagonal + model.penalty.l2
-    steepest = model.penalty.steepest(x, gradient, model.penalised)
-    return math.sqrt(inner(steepest, steepest / (curvature + 1e-100)))
 
 
 def _step_on_face(model: Model, x: Floats, gradient: Floats) -> None:
     """A Newton step with the signs held, in place. A weight that would change sign stops at 0."""
     under_penalty = np.arange(len(x)) < model.penalised
-    free = np.flatnonzero((x != 0) | ~under_penalty)
+    free = ((x != 0) | ~under_penalty).nonzero()[0]
     if not len(free):
         return
     ridge = np.where(under_penalty, model.penalty.l2, 0.0)

@@ -9,10 +9,10 @@ import math
 import numpy as np
 
 from noisebatch.errors import InputError
-from noisebatch.linear.compiling import Floats, kernel
+from noisebatch.linear.compiling import Floats
 from noisebatch.linear.objective.duality_gap import duality_gap
 from noisebatch.linear.objective.losses import SQUARES
-from noisebatch.linear.objective.penalty import inner, steepest_slope
+from noisebatch.linear.objective.penalty import inner
 from noisebatch.linear.objective.problem import Point
 
 # scikit-learn stops at the first point within `tol`, which can be well within it.
@@ -20,13 +20,14 @@ MARGIN = 0.03
 SWEEP_GAIN = 10  # its coordinate descent also takes the steps that it measures
 GRADIENT_SPREAD = 20  # the square of a typical gradient, over that of its largest entry
 TINY = 1e-300
+FALLING, FAR = 0.99, 100
 
 
 class Goal:
     """`unit` is the objective's natural size. With `gap_only`, a gap of `tol` · `unit` will do."""
 
     def __init__(self, tol: float, unit: float = 1.0, gap_only: bool = False) -> None:
-        self.tol, self.unit, self.gap_only = tol, unit, gap_only
+        self.tol, self.unit, self.gap_only = float(tol), unit, gap_only
         self._floor = 0.0  # the best lower bound on the minimum so far
         self._last: tuple[Point | None, float, float] = (None, 0.0, 0.0)
 
@@ -48,17 +49,17 @@ class Goal:
         penalty, objective, unit = point.problem.penalty, point.objective, self.unit
         if not math.isfinite(objective + inner(point.gradient, point.gradient)):
             raise InputError("the objective overflowed; scale the features and the targets down")
+        steep = 0 if self.gap_only else min(_steepness(point) / max(MARGIN * self.tol, TINY), 1e150)
         if penalty.l1 or penalty.l2:
-            gap = min(duality_gap(point), max(objective - self._floor, 0.0))
+            gap, before = max(objective - self._floor, 0.0), self._last[0]
+            if steep > FAR and (before is None or objective < FALLING * before.objective):
+                return gap, steep**2  # this far off, a new dual point would prove little more
+            gap = min(duality_gap(point), gap)
             self._floor = objective - gap
             unit = unit if self.gap_only else min(unit, objective)
         else:
             gap = min(objective, _scaled_gradient(point, 0.5) * math.sqrt(unit))
-        shortfall = gap / max(self.tol * unit, TINY)
-        if self.gap_only:
-            return gap, shortfall
-        steep = min(_steepness(point) / max(MARGIN * self.tol, TINY), 1e150)
-        return gap, max(shortfall, steep**2)
+        return gap, max(gap / max(self.tol * unit, TINY), steep**2)
 
 
 def _steepness(point: Point) -> float:
@@ -66,27 +67,20 @@ def _steepness(point: Point) -> float:
     least squares the largest step of coordinate descent, beside the largest coefficient."""
     if point.problem.loss.code != SQUARES:
         return _scaled_gradient(point, 0)
-    largest = float(np.abs(point.weights[:-1]).max())
+    largest = _largest(point.weights[:-1])
     return SWEEP_GAIN * _scaled_gradient(point, 1) / largest if largest else 0.0
 
 
 def _scaled_gradient(point: Point, power: float) -> float:
     """The largest entry of the smallest subgradient, over its feature's mean square to a power."""
-    problem, l2 = point.problem, point.problem.penalty.l2
-    scales = (problem.mean_squares + (l2 + TINY)) ** -power if power else np.ones(1)
-    return _largest_slope(point.weights, point.gradient, scales, *problem.penalty)
+    penalty, weights = point.problem.penalty, point.weights
+    slopes = penalty.steepest(weights, point.gradient, weights[:-1].size)
+    if power:
+        with np.errstate(over="ignore"):  # a warm start may give weight to an empty column
+            slopes /= (point.problem.mean_squares[:, None] + (penalty.l2 + TINY)) ** power
+    return _largest(slopes)
 
 
-@kernel
-def _largest_slope(
-    weights: Floats, gradient: Floats, scales: Floats, l2: float, l1: float, l1_below: float
-) -> float:
-    """`scales` has an entry for each feature, or one for all."""
-    largest = 0.0
-    for j in range(len(weights)):
-        for k in range(weights.shape[1]):
-            slope = gradient[j, k]
-            if j < len(weights) - 1:
-                slope = steepest_slope(weights[j, k], slope, l2, l1, l1_below)
-            largest = max(largest, abs(slope) * scales[min(j, len(scales) - 1)])
-    return largest
+def _largest(values: Floats) -> float:
+    sizes = np.abs(values)
+    return float(sizes.item(sizes.argmax()))  # far quicker than `max` on a few values
