@@ -39,7 +39,8 @@ CIFAR = $(if $(DATA),"$(DATA)")
 bench: OUT ?= outputs/$(STAMP)_bench
 bench: $(INSTALLED)
 	@test -d "$(LIBSVM)" || { echo "set LIBSVM to the folder of the LIBSVM data sets"; exit 2; }
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m pip install --quiet --editable ".[bench]" setuptools
+	$(BIN)/python -m pip install --quiet --no-build-isolation cyanure
 	$(MAKE) study rates OUT=$(OUT)/study
 	$(BENCH)/sweep_figure.py
 	$(BENCH)/throughput.py $(CIFAR)

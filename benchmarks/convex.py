@@ -19,7 +19,7 @@ def optimum(path):
     data = read_svmlight([path])
     rows, labels = data.rows[0], data.targets[0]
     model = LogisticRegression(
-        C=1 / (L2 * len(labels)), fit_intercept=False, solver="newton-cholesky", tol=1e-12
+        alpha=L2 * len(labels), fit_intercept=False, solver="newton-cholesky", tol=1e-12
     )
     weights = model.fit(rows, labels).coef_[0]
     return np.logaddexp(0, (1 - 2 * labels) * (rows @ weights)).mean() + L2 / 2 * weights @ weights
