@@ -32,7 +32,8 @@ def test_scikit_learns_own_checks_pass(kind):
 @pytest.mark.parametrize("kind", BOTH)
 def test_every_parameter_of_scikit_learn_is_taken(kind):
     theirs = getattr(linear_model, kind.__name__)().get_params()
-    assert kind().get_params() == theirs | {"solver": "auto", "tol": 1e-6, "max_iter": 1000}
+    ours = {name: value for name, value in kind().get_params().items() if name != "n_jobs"}
+    assert ours == theirs | {"solver": "auto", "tol": 1e-6, "max_iter": 1000}
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
             gradient is well below it.
         C: 1 / `alpha`. scikit-learn has deprecated it.
         dual, intercept_scaling: deprecated too, and without effect.
+        n_jobs: accepted, and without effect.
 
     Attributes:
         dual_gap_: the proven distance of the objective from its minimum.
@@ -55,13 +56,14 @@ class LogisticRegression(linear_model.LogisticRegression):  # type: ignore[misc]
         solver: str = "auto",
         max_iter: int = 1000,
         verbose: int = 0,
+        n_jobs: int | None = None,
         warm_start: bool = False,
     ) -> None:
         self.alpha, self.C, self.l1_ratio = alpha, C, l1_ratio
         self.fit_intercept, self.class_weight = fit_intercept, class_weight
         self.solver, self.tol, self.max_iter = solver, tol, max_iter
         self.random_state, self.verbose, self.warm_start = random_state, verbose, warm_start
-        self.dual, self.intercept_scaling = dual, intercept_scaling
+        self.dual, self.intercept_scaling, self.n_jobs = dual, intercept_scaling, n_jobs
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, callback: fitting.Callback | None = None

@@ -73,13 +73,13 @@ def read_delimited(
         skipinitialspace=True,
         low_memory=False,
     ).set_axis(np.array(body.lines))
-    if body.ends_in_a_total() or _ends_in_sums(frame):
-        frame, body.left_out = frame[:-1], [*body.left_out, body.lines[-1]]
+    totals = [body.lines[-1]] if body.ends_in_a_total() or _ends_in_sums(frame) else []
+    frame = frame[:-1] if totals else frame
     if not len(frame):
         raise InputError(f"{path} has no rows")
     above = enumerate(head[: layout.lines_above], 1)
     titles = [number for number, line in above if line.strip(DELIMITERS + ' "\n')]
-    if left_out := titles + body.left_out:
+    if left_out := titles + body.left_out + totals:
         numbers = some_of([str(number) for number in left_out])
         log.warning("%s: left out, as a note, a header or a total: line %s", path, numbers)
     return Table(str(path), frame, dialect, "line", decimal)
