@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from noisebatch import measure_noise, register_rule
 from noisebatch.errors import InputError
+from noisebatch.noise.rules import convolution
 
 N = 8  # examples, positions, features and classes alike, so that no shape gives an axis away
 
@@ -394,6 +395,29 @@ def test_lazy_and_traced_layers(caplog):
             gradient, oracle.flat_gradient(model, cross_entropy(model(x), y))
         )
     assert not caplog.records
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(("stride", "padding"), [(1, 1), ((2, 3), (0, 1))])
+def test_wide_convolutions_are_read_from_patches(kind, stride, padding, monkeypatch):
+    monkeypatch.setattr(convolution, "SMALL_CALL", 1)
+    calls, from_patches = [], convolution._Kernel._from_patches
+    spy = lambda *args: calls.append(1) or from_patches(*args)  # noqa: E731
+    monkeypatch.setattr(convolution._Kernel, "_from_patches", spy)
+    layer = kind(64, 64, (3, 2), stride, padding)
+    model = nn.Sequential(layer, nn.Tanh(), nn.AdaptiveMaxPool2d(1), nn.Flatten()).double()
+    model.to(memory_format=torch.channels_last)
+    loss = functional.cross_entropy
+    for count in (8, 8, 7):
+        x = torch.randn(count, 6, 7, 64).double().movedim(-1, 1)
+        y = torch.randint(64, (count,))
+        expected = oracle.flat_gradient(model, loss(model(x), y))
+        by_loop = measure_noise(copy.deepcopy(model), loss, x, y, 2, engine="loop")
+        model.zero_grad()
+        reading = measure_noise(model, loss, x, y, 2, engine="one_pass")
+        torch.testing.assert_close(oracle.current_gradient(model.parameters()), expected)
+        assert reading.grad_variance == pytest.approx(by_loop.grad_variance, rel=1e-9)
+    assert len(calls) >= 2, "an uneven batch may lose its layout"
 
 
 def test_complex_weights_train_as_ever():

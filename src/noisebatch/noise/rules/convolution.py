@@ -14,6 +14,8 @@ from noisebatch.tensors.norms import wide_sum, widen
 
 # Below this many products in a micro-batch, a CPU call costs more than its arithmetic.
 SMALL_CALL = 1 << 19
+# From this many output channels, a CPU multiplies patches faster than it convolves.
+WIDE, MOST_PATCHES = 64, 1 << 24  # the second is in numbers
 MEAN_SAMPLE = 32  # examples
 _BACKWARD = torch.ops.aten.convolution_backward.default
 _COMMON = named("input weight bias", stride=1, padding=0)
@@ -83,9 +85,20 @@ class _Kernel:
         self.is_dense = weight.shape[2:].numel() == self.groups == 1 and not any(self.padding)
         products = grads.shape[1] * grads.shape[3:].numel() * weight.numel()
         self.is_large = on_host(grads) and products >= SMALL_CALL and not self.is_dense
-        self.gives_sums = self.is_large and grads.element_size() >= 4
+        self.suits_patches = self.is_large and self._suits_patches()
+        self.gives_sums = self.is_large and grads.element_size() >= 4 and not self.suits_patches
+
+    def _suits_patches(self) -> bool:
+        weight, grads = self.weight, self.grads
+        is_plain = weight.ndim == 4 and self.groups == max(self.dilation) == 1
+        has_channels_last = self.inputs.stride(2) == grads.stride(2) == weight.stride(1) == 1
+        numbers = grads.numel() // len(weight) * weight.shape[1:].numel()
+        is_cheap = len(weight) >= WIDE and numbers <= MOST_PATCHES and grads.element_size() >= 4
+        return is_plain and has_channels_last and is_cheap
 
     def weight_grads(self, which: slice) -> Tensor:
+        if self.suits_patches:
+            return self._from_patches(self.inputs[which], self.grads[which])
         if self.is_large:
             return self.one_by_one(which)[0]
         inputs, grads = self.inputs[which], self.grads[which]
@@ -106,6 +119,16 @@ class _Kernel:
         else:  # in the weight's memory order, so that nothing is transposed
             stacked = torch.stack([part.movedim(1, -1) for part in parts]).movedim(-1, 2)
         return stacked, torch.stack(sums) if with_sums else None
+
+    def _from_patches(self, inputs: Tensor, grads: Tensor) -> Tensor:
+        """A dense layer on the patch that each output position sees."""
+        (_, channels, height, width), (down, across) = self.weight.shape, self.stride
+        top, left = self.padding
+        lines = functional.pad(inputs.movedim(2, -1), (0, 0, left, left, top, top)).flatten(3)
+        patches = lines.unfold(3, width * channels, across * channels).unfold(2, height, down).mT
+        rows = grads.movedim(2, -1).flatten(1, 3)
+        products = torch.bmm(rows.mT, patches.reshape(*rows.shape[:2], -1))
+        return products.unflatten(2, (height, width, channels)).movedim(-1, 2)
 
     def _as_groups(self, inputs: Tensor, grads: Tensor) -> Tensor:
         """One grouped convolution, with each micro-batch as a group of channels."""
