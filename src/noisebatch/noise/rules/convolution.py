@@ -128,7 +128,7 @@ class _Kernel:
         patches = lines.unfold(3, width * channels, across * channels).unfold(2, height, down).mT
         rows = grads.movedim(2, -1).flatten(1, 3)
         products = torch.bmm(rows.mT, patches.reshape(*rows.shape[:2], -1))
-        return products.unflatten(2, (height, width, channels)).movedim(-1, 2)
+        return products.view(*products.shape[:2], height, width, channels).movedim(-1, 2)
 
     def _as_groups(self, inputs: Tensor, grads: Tensor) -> Tensor:
         """One grouped convolution, with each micro-batch as a group of channels."""
