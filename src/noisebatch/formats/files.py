@@ -22,7 +22,7 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open
 BAR_DELAY = 0.5  # seconds
 
 
-def progress_bar(label: str, **options: Any) -> tqdm[Any]:
+def transient_bar(label: str, **options: Any) -> tqdm[Any]:
     """On a terminal, and only while work lasts long enough to need one."""
     return tqdm(desc=label, leave=False, disable=None, delay=BAR_DELAY, **options)
 
@@ -49,7 +49,7 @@ def open_text(path: Path, encoding: str, setting: str | None = None) -> Iterator
     try:
         size, opener = path.stat().st_size, _OPENERS.get(path.suffix.lower(), nullcontext)
         with (
-            progress_bar(f"Reading {path.name}", total=size, unit="B", unit_scale=True) as bar,
+            transient_bar(f"Reading {path.name}", total=size, unit="B", unit_scale=True) as bar,
             io.BufferedReader(_CountedFile(path, bar)) as stored,
             opener(stored) as content,
             io.TextIOWrapper(content, encoding) as text,

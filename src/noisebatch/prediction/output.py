@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from noisebatch.errors import InputError
-from noisebatch.formats.files import progress_bar
+from noisebatch.formats.files import transient_bar
 from noisebatch.formats.tables.writing import defused, text_kept
 from noisebatch.prediction.files import Named
 from noisebatch.prediction.model import TrainedModel
@@ -20,7 +20,7 @@ def write_predictions(model: TrainedModel, inputs: Sequence[Named], file: IO[byt
     """Returns how many rows it wrote."""
     headings = list(dict.fromkeys(name for each in inputs for name in each.names))
     total, written = sum(each.examples.size for each in inputs), 0
-    with progress_bar("Predicting", total=total, unit="", unit_scale=total > 9999) as bar:
+    with transient_bar("Predicting", total=total, unit="", unit_scale=total > 9999) as bar:
         for names, examples, positions in inputs:
             names = text_kept(names.reindex(columns=headings))
             parts = Partition(examples.size, examples.batch)

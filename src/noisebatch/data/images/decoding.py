@@ -25,7 +25,7 @@ from noisebatch.data.images.pixels import Pixels
 from noisebatch.data.streamed import PARCEL
 from noisebatch.data.workers import start_method
 from noisebatch.errors import InputError
-from noisebatch.formats.files import progress_bar
+from noisebatch.formats.files import transient_bar
 from noisebatch.tensors.partition import Partition
 
 ImageSource = str | Path | Image.Image
@@ -177,7 +177,7 @@ def decode_all(files: ImageFiles, keep: bool, workers: int) -> Decoded:
         num_workers=workers,
         multiprocessing_context=start_method(workers),
     )
-    with progress_bar("Reading images", total=len(files), unit="") as bar:
+    with transient_bar("Reading images", total=len(files), unit="") as bar:
         for rows, (parcel, found) in zip(parcels, loader, strict=True):
             faults += found
             if keep:

@@ -18,7 +18,7 @@ from noisebatch.data.tables.columns import MOST_CATEGORIES, Column, describe_col
 from noisebatch.data.tables.encoding import encode
 from noisebatch.data.tables.targets import are_numbers, has_target, read_targets
 from noisebatch.errors import InputError, some_of
-from noisebatch.formats.files import progress_bar
+from noisebatch.formats.files import transient_bar
 from noisebatch.formats.tables.reading import load_arrays, read_table
 from noisebatch.formats.tables.spelling import plain_name
 from noisebatch.formats.tables.table import Dialect, Table
@@ -100,7 +100,7 @@ def _read(path: str, target: str, dialect: Dialect, texts: Sequence[str]) -> tup
 
 def _describe(table: Table, training: Ids, kinds: dict[str, str]) -> list[Column]:
     """Sorted by what they hold, so that neither their order nor a lack of names matters."""
-    names = progress_bar("Measuring", iterable=table.names, unit=" columns")
+    names = transient_bar("Measuring", iterable=table.names, unit=" columns")
     columns = [
         replace(describe_column(table, name, training, kinds.get(name)), place=place)
         for place, name in enumerate(names)

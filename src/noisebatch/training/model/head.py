@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from noisebatch.data.batch import Batch
-from noisebatch.formats.files import progress_bar
+from noisebatch.formats.files import transient_bar
 from noisebatch.tensors.norms import widen
 from noisebatch.tensors.sandbox import state_restored
 
@@ -39,7 +39,11 @@ def _features(model: nn.Module, head: nn.Module, batches: Iterable[Batch]) -> tu
     """What reaches the head in evaluation mode, and the labels."""
     features, labels = [], []
     hook = head.register_forward_pre_hook(lambda _, given: features.append(given[0]))
-    with hook, state_restored(model), progress_bar("Fitting the last layer", unit=" images") as bar:
+    with (
+        hook,
+        state_restored(model),
+        transient_bar("Fitting the last layer", unit=" images") as bar,
+    ):
         model.eval()
         for batch in batches:
             model(batch.inputs)
