@@ -19,6 +19,9 @@ noise:
   every: null
   per_layer: false
 
+# The rate if optimizer.lr is not given: auto finds it by pilots, and usual is optimizer.usual_lr.
+default_lr: ${if_in:${data.name},digits cifar10 fashion_mnist,${if_in:${model.name},custom timm,auto,usual},auto}
+
 # (l2 / 2) |w|^2 + l1 |w|_1 is added to the mean loss. Biases are left out.
 penalty:
   l2: 0

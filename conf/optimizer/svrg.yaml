@@ -1,7 +1,8 @@
 defaults: [/hydra/schema/SVRG@_here_, _self_]
 name: svrg
 _target_: noisebatch.optim.SVRG
-lr: ${if_in:${model.name},linear,null,0.02}
+lr: ${if_in:${model.name},linear,null,${default_lr}}
+usual_lr: 0.02
 momentum: ${if_in:${model.name},linear,0,0.9}
 weight_decay: 0
 iterate: last

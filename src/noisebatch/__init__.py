@@ -4,6 +4,8 @@
 lazy import noisebatch.control
 lazy import noisebatch.linear
 lazy import noisebatch.optim  # noqa: F401
+lazy from noisebatch.integrations.advice.advise import advise
+lazy from noisebatch.integrations.advice.evidence import Advice
 lazy from noisebatch.integrations.lightning.adaptive import AdaptiveBatch
 lazy from noisebatch.integrations.lightning.monitor import NoiseMonitor
 lazy from noisebatch.integrations.measure import measure_noise
@@ -13,8 +15,10 @@ lazy from noisebatch.prediction.model import load_model
 
 __all__ = [
     "AdaptiveBatch",
+    "Advice",
     "NoiseMonitor",
     "Reading",
+    "advise",
     "load_model",
     "measure_noise",
     "register_rule",

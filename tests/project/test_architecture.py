@@ -36,7 +36,7 @@ MAY_IMPORT = {
     "control": {"noise"},
     "optim": TORCH | {"tensors", "theory"},
     "formats": {"numpy", "scipy", "sklearn", "pandas", "tqdm"},
-    "integrations": CORE | {"formats", "torch", "lightning"},
+    "integrations": CORE | {"formats", "torch", "lightning", "matplotlib"},
     "config": HYDRA | {"control", "noise", "runs"},
     "runs": {"formats", "yaml", "filelock", "tensorboard", "tqdm"},
     "data": TORCH

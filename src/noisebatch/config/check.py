@@ -42,6 +42,9 @@ def training_settings(config: DictConfig) -> Settings:
     if settings["final_weights"] == "auto":
         overfits = data["name"] == "table" or settings["model"]["name"] == "timm"
         settings["final_weights"] = "best" if overfits or settings["patience"] else "last"
+    if settings["optimizer"]["lr"] == "usual":
+        settings["optimizer"]["lr"] = settings["optimizer"]["usual_lr"]
+    del settings["default_lr"]
     settings["working_dir"] = str(Path.cwd())
     schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]
     if schedule in ("convex", "strongly_convex") and optimizer != "sgd":

@@ -25,6 +25,13 @@ def one_of(choices: str) -> Setting:
     return Setting(str, errors.one_of(*choices.split()))
 
 
+def or_words(number: Setting, words: str) -> Setting:
+    plain = number.requirement
+    assert plain is not None
+    text = f"{plain.words}, or one of {', '.join(words.split())}"
+    return Setting(Any, errors.Requirement(text, lambda v: v in words.split() or plain.holds(v)))
+
+
 Schema = dict[str, Any]  # settings, or further schemas, by name
 
 TEXT, TEXTS, FLAG, ANY = Setting(str), Setting(list[str]), Setting(bool), Setting(Any)
@@ -35,15 +42,16 @@ WIDTH, WIDTHS, DEPTH = between(1, 10**6), between(1, 10**6, list[int]), between(
 TASK = one_of("auto classification regression")
 PRECISION = one_of("32-true 64-true bf16-mixed bf16-true 16-mixed 16-true 32 64 bf16 16")
 _ONLY_CUSTOM = "custom (an argument of that name is given as +GROUP.kwargs.name=...)"
-_COUNT_OR_WORD = "auto, all or a whole number of at least 1"
 OWN = Setting(str, errors.Requirement(_ONLY_CUSTOM, lambda name: name == "custom"))
-EXAMPLES = errors.Requirement(
-    _COUNT_OR_WORD, lambda value: value in ("auto", "all") or errors.whole_from(1).holds(value)
-)
 SOLVER = one_of("auto newton saga svrg katyusha sgd gd fista")
 
 OPTION: Schema = {"name": TEXT, "_target_": TEXT}  # one choice in a config group
-OPTIMIZER = dict(OPTION, lr=POSITIVE.or_null, clip=POSITIVE.or_null)
+OPTIMIZER = dict(
+    OPTION, lr=or_words(POSITIVE, "auto usual"), usual_lr=POSITIVE, clip=POSITIVE.or_null
+)
+ADAM = dict(OPTIMIZER, betas=Setting(list[float], errors.FRACTION), eps=POSITIVE) | {
+    "half_life": one_of("examples steps")
+}
 MOMENTUM = dict(OPTIMIZER, momentum=FRACTION, weight_decay=SIZE)
 DEVICE: Schema = {
     "name": one_of("auto cpu cuda mps ddp"),
@@ -81,8 +89,9 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
     "SAGA": dict(MOMENTUM, block_size=COUNT.or_null, table_gb=POSITIVE),
     "Katyusha": dict(OPTIMIZER, convexity=SIZE.or_null, round_passes=POSITIVE),
     "FISTA": dict(OPTIMIZER, max_momentum=UNIT.or_null),
-    "AdamW": dict(OPTIMIZER, betas=Setting(list[float], errors.FRACTION), eps=POSITIVE)
-    | {"weight_decay": SIZE},
+    "AdamW": dict(ADAM, weight_decay=SIZE),
+    "Muon": dict(ADAM, lr=or_words(POSITIVE, "auto usual budget"), momentum=FRACTION)
+    | {"weight_decay": or_words(SIZE, "budget"), "block": COUNT.or_null},
     "Schedule": dict(OPTION, warmup=FRACTION),
     "DecayingSchedule": dict(OPTION, warmup=FRACTION, final=UNIT),
     "ConvexSchedule": dict(OPTION, radius=POSITIVE.or_null, gradient_bound=POSITIVE.or_null)
@@ -115,7 +124,11 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
         "budget": {"steps": COUNT.or_null, "samples": COUNT.or_null, "epochs": POSITIVE.or_null}
         | {"grad_evals": COUNT.or_null, "seconds": POSITIVE.or_null},
         "checkpoint": {"every_steps": COUNT},
-        "evaluation": {"times": COUNT, "examples": Setting(Any, EXAMPLES)},
+        "evaluation": {
+            "times": COUNT,
+            "examples": or_words(Setting(int, errors.whole_from(1)), "auto all"),
+        },
+        "default_lr": one_of("auto usual"),
         "best_by": one_of("loss metric"),
         "patience": COUNT.or_null,
         "final_weights": one_of("auto last best"),

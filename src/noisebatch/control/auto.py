@@ -14,6 +14,7 @@ SAFE_FRACTION, CRITICAL_FRACTION = 0.25, 0.5
 ADAM_FACTOR = 2  # the noise scale in Adam's own geometry is up to this much larger
 LARGEST_CHANGE = 0.02  # of the logarithm of the size, in one step
 TRIAL_STEPS, TRIAL_RATIO = 12, 8
+FEWEST_STEPS = 300  # no batch should leave a run fewer, however noisy its gradients
 LARGEST_COST = 16  # times the larger trial batch; timings cannot resolve more
 
 
@@ -27,6 +28,18 @@ def best_batch(noise_scale: float, step_cost: float | None, normalized: bool = F
     if step_cost is None:
         return SAFE_FRACTION * noise_scale
     return math.sqrt(CRITICAL_FRACTION * noise_scale * step_cost)
+
+
+def step_costs(small: int, small_seconds: float, large: int, seconds: float) -> dict[str, float]:
+    """What a step and an example cost, from the times of two batches."""
+    example = max(seconds - small_seconds, 0) / max(large - small, 1)
+    step = max(small_seconds - small * example, 0)
+    ratio = min(step / example if example else math.inf, LARGEST_COST * large)
+    return {
+        "step_cost": max(round(ratio), 1),
+        "seconds_per_step": step,
+        "seconds_per_example": example,
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,14 +100,8 @@ class AutoController(BoundedController):
         if self.goal != "time" or self.is_timing(state):
             return {}
         small, large = self._trial_sizes
-        example = max(state["large_seconds"] - state["small_seconds"], 0) / max(large - small, 1)
-        step = max(state["small_seconds"] - small * example, 0)
-        ratio = min(step / example if example else math.inf, LARGEST_COST * large)
-        return {
-            "step_cost": self.step_cost or max(round(ratio), 1),
-            "seconds_per_step": step,
-            "seconds_per_example": example,
-        }
+        costs = step_costs(small, state["small_seconds"], large, state["large_seconds"])
+        return costs | ({"step_cost": self.step_cost} if self.step_cost else {})
 
     @property
     def _trial_sizes(self) -> tuple[int, int]:

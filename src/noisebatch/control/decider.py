@@ -103,8 +103,12 @@ class Decider:
     @property
     def recommendation(self) -> Recommendation | None:
         """A fixed batch for this job, and its rate. None until there are ten readings."""
+        return self.recommend(self._peak_rate)
+
+    def recommend(self, rate: float | None) -> Recommendation | None:
+        """The same for a job whose peak rate was this."""
         batch = self.history.mean_batch if self.controller.coupling == "none" else self._rate_batch
-        job = self.job._replace(rate=self._peak_rate, batch=batch)
+        job = self.job._replace(rate=rate, batch=batch)
         return recommend(self.history.median, self.costs.get("step_cost"), job)
 
     @property

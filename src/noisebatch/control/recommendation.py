@@ -14,15 +14,21 @@ SMALLEST_BATCH = 8
 
 
 class Recommendation(NamedTuple):
-    """A fixed batch, the range in which others do about as well, and the peak rate for `batch`."""
+    """A fixed batch, the range in which others do about as well, and the peak rate for `batch`.
+
+    Attributes:
+        is_carried: the rate is only the user's own, scaled to the batch.
+    """
 
     batch: int
     low: int
     high: int
     lr: float | None
+    is_carried: bool = True
 
     def __str__(self) -> str:
         rate = "" if self.lr is None else f" with lr {self.lr:g}"
+        rate += " (yours, scaled and not tested)" if rate and self.is_carried else ""
         return f"batch {self.batch}{rate}; {self.low} to {self.high} should do about as well"
 
 
@@ -53,13 +59,18 @@ class NoiseHistory:
         return math.nan
 
 
+def round_batch(size: float) -> int:
+    """To 8, 12, 16, 24, 32, 48 and so on."""
+    size = max(size, SMALLEST_BATCH)
+    grain: int = 2 ** (math.floor(math.log2(size)) - 1)
+    return grain * round(size / grain)
+
+
 def recommend(noise_scale: float, step_cost: float | None, job: Job) -> Recommendation | None:
     """The batch for a noise scale, with the job's rate carried over to it."""
     if math.isnan(noise_scale):
         return None
-    best = max(best_batch(noise_scale, step_cost, job.normalized), SMALLEST_BATCH)
-    grain = 2 ** (math.floor(math.log2(best)) - 1)  # 32, 48, 64, 96 and so on
-    batch: int = grain * round(best / grain)
+    batch = round_batch(best_batch(noise_scale, step_cost, job.normalized))
     batch, high = (min(size, job.population or size) for size in (batch, 2 * batch))
     rate = job.rate
     if rate and job.batch:

@@ -160,6 +160,9 @@ class ResizableData(LightningDataModule):
         like = next(self.trainer.lightning_module.parameters())
         return draw._replace(batch=prepare(draw.batch, self.splits.spec, like))
 
+    def rewind(self) -> None:
+        self._position, self._reader = 0, None
+
     def close(self) -> None:
         """Stop any workers, and give the device its memory back."""
         self._reader, self._train = None, self.splits.train

@@ -38,6 +38,8 @@ def current_settings(stored: Stored, source: object) -> Stored:
     settings = {group: node for group, node in stored.items() if group != "format"}
     if "device" in settings:
         settings["device"] = {"compile": False, "deterministic": False} | settings["device"]
+    if "betas" in settings.get("optimizer", {}):
+        settings["optimizer"] = {"half_life": "steps"} | settings["optimizer"]
     if format_of(stored, source) > 1:
         return settings
     for node in (node for node in settings.values() if isinstance(node, dict)):

@@ -2,6 +2,7 @@
 
 from noisebatch.optim.fista import FISTA as FISTA
 from noisebatch.optim.katyusha import Katyusha as Katyusha
+from noisebatch.optim.muon import Muon as Muon
 from noisebatch.optim.saga import SAGA as SAGA
 from noisebatch.optim.sam import SAM as SAM
 from noisebatch.optim.sgd import GD as GD

@@ -52,6 +52,7 @@ class GradientOptimizer(Optimizer):
         needs_closure: it evaluates the loss itself.
         finite_sum: it goes over all examples, so a stream cannot serve it.
         whole_batch: every step takes all examples.
+        takes_model: `for_run` must be given the `model`.
         block_size: batches must consist of fixed blocks of this many examples.
         run_options: attributes that mean something only in the application, which sets them.
     """
@@ -59,6 +60,7 @@ class GradientOptimizer(Optimizer):
     needs_closure: ClassVar[bool] = False
     finite_sum: ClassVar[bool] = False
     whole_batch: ClassVar[bool] = False
+    takes_model: ClassVar[bool] = False
     block_size = 1
     run_options: tuple[str, ...] = ()
 
@@ -77,6 +79,13 @@ class GradientOptimizer(Optimizer):
     def set_rate(self, rate: float) -> None:
         for group in self.param_groups:
             group["lr"] = rate
+
+    def set_weight_decay(self, decay: float) -> None:
+        for group in self.param_groups:
+            group["weight_decay"] = decay
+
+    def set_batch(self, multiple: float) -> None:
+        """Take note that the next batch is this many times the first."""
 
     def fill_gradient(self, source: Source) -> Any:
         """Set `.grad`, and return the batch's loss."""

@@ -59,7 +59,7 @@ def build_controller(settings: Settings, population: int | None) -> Controller:
 
 def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> GradientOptimizer:
     node = settings["optimizer"]
-    make = factory(node, "optimizer", skip=["clip", "average"])
+    make = factory(node, "optimizer", skip=["clip", "average", "usual_lr"])
     if make.func.needs_closure and settings["device"]["precision"] in ("16", "16-mixed"):
         raise InputError(
             f"optimizer={node['name']} cannot work under a loss scale; use "
@@ -73,11 +73,13 @@ def build_optimizer(settings: Settings, model: nn.Module, batches: Batches) -> G
             groups.setdefault(is_bias, {"params": [], **penalty})["params"].append(parameter)
     if not groups:
         raise InputError("model._target_: the model has no parameter to train")
-    options = make.keywords | {"lr": node["lr"] or 0.0}  # every step sets it
+    options = make.keywords | {"lr": 0.0}  # every step sets it
+    options |= {"weight_decay": 0.0} if node.get("weight_decay") == "budget" else {}
+    options |= {"model": model} if make.func.takes_model else {}
     return cast(GradientOptimizer, make.func.for_run(list(groups.values()), batches, **options))
 
 
-def _model_to_train(settings: Settings, splits: Splits, earlier: EarlierRun | None) -> nn.Module:
+def model_to_train(settings: Settings, splits: Splits, earlier: EarlierRun | None) -> nn.Module:
     check_model_size(settings, splits.spec)
     model = build_model(settings, splits.spec, blank=earlier is not None)
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -92,7 +94,8 @@ def _model_to_train(settings: Settings, splits: Splits, earlier: EarlierRun | No
 
 
 def _rate(settings: Settings, model: nn.Module, splits: Splits, optimizer: Any, least: int) -> Rate:
-    lr, problem = settings["optimizer"]["lr"], None
+    node, problem = settings["optimizer"], None
+    lr = node["usual_lr"] if node["lr"] == "auto" else node["lr"]  # until the pilots have run
     if isinstance(model, Linear) and settings["loss"]["_target_"] is None:
         problem = convex_problem(model, splits, **settings["penalty"])
     if lr is None and problem is None:
@@ -101,17 +104,17 @@ def _rate(settings: Settings, model: nn.Module, splits: Splits, optimizer: Any, 
             "usual loss"
         )
     budget = Budget.of(settings["budget"], splits.train.size)
-    rate = Rate(lr, build(settings, "schedule"), budget, optimizer, problem, least)
-    rate(Spent(), least)  # a schedule that lacks a constant says so now
+    schedule, decays = build(settings, "schedule"), node.get("weight_decay") == "budget"
+    rate = Rate(lr, schedule, budget, optimizer, problem, least, decays)
+    rate.apply(Spent(), least)  # a schedule that lacks a constant says so now
     return rate
 
 
 def build_learner(
-    settings: Settings, splits: Splits, ranks: Ranks = ALONE, earlier: EarlierRun | None = None
+    settings: Settings, splits: Splits, model: nn.Module, ranks: Ranks = ALONE
 ) -> Learner:
     population, noise, node = splits.train.size, settings["noise"], settings["optimizer"]
     controller = build_controller(settings, population)
-    model = _model_to_train(settings, splits, earlier)
     batches = Batches(population, *controller.bounds, controller.micro_batch, ranks.count)
     optimizer = build_optimizer(settings, model, batches)
     if optimizer.block_size > 1 and isinstance(controller, BoundedController):
@@ -133,7 +136,7 @@ def build_learner(
     if is_compiled:
         model.compile()
     decider = Decider(controller, noise["every"] or (COMPILED_EVERY if is_compiled else None))
-    decider.serve(Job(rate.lr, None, population, takes_normalized_steps(optimizer.defaults)))
+    decider.serve(Job(None, None, population, takes_normalized_steps(optimizer.defaults)))
     halve = controller.halves_small_batches
     meter = NoiseMeter(
         noise["micro_batch"], noise["engine"], noise["per_layer"], halve, suspicious=False

@@ -9,6 +9,8 @@ from noisebatch.errors import InputError
 
 DEFAULT_STEPS, TUNING_EPOCHS = 300, 5.0
 TABLE_STEPS, LONG_TABLE, TABLE_EPOCHS = 1000, 50_000, 10.0
+LEAST_LEFT = 0.25
+MANY_STEPS = 10_000  # a cautious guess, before any step has been timed
 
 
 def default_limit(settings: dict[str, Any], population: int | None) -> dict[str, float]:
@@ -44,9 +46,14 @@ class Stopwatch:
 
 @dataclass(frozen=True)
 class Budget:
-    """Limits on the fields of `Spent`. The run ends at the first that it reaches."""
+    """Limits on the fields of `Spent`. The run ends at the first that it reaches.
+
+    Attributes:
+        least_steps: it does not end before these, whatever the limits.
+    """
 
     limits: dict[str, float]
+    least_steps: int = 0
 
     @classmethod
     def of(cls, settings: dict[str, float | None], population: int | None) -> Budget:
@@ -65,7 +72,29 @@ class Budget:
     def progress(self, spent: Spent) -> float:
         """The part of the budget that is spent."""
         amounts = vars(spent)
-        return float(min(1.0, max(amounts[unit] / limit for unit, limit in self.limits.items())))
+        part = max(amounts[unit] / limit for unit, limit in self.limits.items())
+        return float(min(1.0, part, spent.steps / self.least_steps if self.least_steps else 1))
+
+    def part(self, share: float, least_steps: int) -> Budget:
+        return Budget({unit: share * limit for unit, limit in self.limits.items()}, least_steps)
+
+    def less_seconds(self, seconds: float) -> Budget:
+        """What pilots leave of it, which is never less than `LEAST_LEFT`."""
+        if (limit := self.limits.get("seconds")) is None:
+            return self
+        return Budget(self.limits | {"seconds": max(limit - seconds, LEAST_LEFT * limit)})
+
+    def likely_steps(self, spent: Spent, batch_size: int, step_cost: float | None) -> float:
+        """Like `steps_at`, with seconds turned into steps at the pace so far."""
+        steps = self.steps_at(batch_size) or math.inf
+        if (seconds := self.limits.get("seconds")) is None:
+            return steps
+        if not (spent.steps and spent.seconds):
+            return min(steps, MANY_STEPS)
+        mean, cost = spent.samples / spent.steps, step_cost or 0
+        return min(
+            steps, seconds * spent.steps / spent.seconds * (cost + mean) / (cost + batch_size)
+        )
 
     def steps_at(self, batch_size: int) -> float | None:
         """How many plain steps of this size the budget allows; None if only time limits it."""

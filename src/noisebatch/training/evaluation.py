@@ -24,6 +24,7 @@ class Evaluator:
     def __init__(self, learner: Learner, settings: Settings) -> None:
         self.learner, self.settings, self.best = learner, settings, Best()
         self._sample_size: int | None = None
+        self.sampled_loss = math.nan  # of the latest validation, on the sample
         self._figure, self._sign = "val_loss", 1
         if settings["patience"] and learner.data.splits.val is None:
             raise InputError("patience needs validation data; set data.val_fraction")
@@ -45,6 +46,7 @@ class Evaluator:
         learner, most = self.learner, self._most_examples()
         with learner.output():
             if figures := learner.evaluate("val", most):
+                self.sampled_loss = figures["val_loss"]
                 cost = (self._sign * figures[self._figure], figures["val_loss"])
                 self.best = self.best.after(cost, learner.spent.steps, learner.model)
             if last or self.gave_up:

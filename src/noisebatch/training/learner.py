@@ -1,7 +1,8 @@
 """The LightningModule. `training_step` is the method: split, measure, step, resize."""
 
-from contextlib import AbstractContextManager
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
 from lightning.pytorch import LightningModule
@@ -16,7 +17,7 @@ from noisebatch.noise.engines.one_pass import uncompiled
 from noisebatch.optim.base import GradientOptimizer
 from noisebatch.tensors.random_streams import random_streams_restored
 from noisebatch.tensors.sandbox import weights_swapped
-from noisebatch.training.budget import Spent, Stopwatch
+from noisebatch.training.budget import Budget, Spent, Stopwatch
 from noisebatch.training.objective import Objective, Watchers
 from noisebatch.training.rates.rate import Rate
 from noisebatch.training.rehearsal import rehearse
@@ -42,6 +43,7 @@ class Learner(LightningModule):
     Attributes:
         average: the mean of the iterates (Polyak), if that is what the run delivers.
         chunk_size: the user's limit on the examples in one pass, if any.
+        pilots: what the search for the rate cost and showed, if there was one.
         stop_signal: the one that this rank has received, or 0.
     """
 
@@ -60,7 +62,8 @@ class Learner(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.model, self.task, self.resizer, self.data = model, task, resizer, resizer.data
-        self.optimizer, self.rate, self.budget, self.clip = optimizer, rate, rate.budget, clip
+        self.optimizer, self.rate, self.clip = optimizer, rate, clip
+        self.pilots: dict[str, Any] | None = None
         self.task_modules = nn.ModuleList(task.modules)  # so that they follow the device and type
         self.average = AveragedModel(model, use_buffers=True) if average else None
         self.chunk_size, self.spent = chunk_size, Spent()
@@ -71,8 +74,7 @@ class Learner(LightningModule):
         """One batch. Lightning hands what it returns to the callbacks that log it."""
         resizer, objective, optimizer = self.resizer, self.objective, self.optimizer
         evaluations, progress = objective.grad_evals, self.budget.progress(self.spent)
-        rate = self.rate(self.spent, draw.wanted, resizer.decider.gain(draw.wanted), draw.cut)
-        optimizer.set_rate(rate)
+        rate = self._tune_optimizer(draw)
 
         # Split: the optimizer takes its gradient, while the meter watches each micro-batch.
         watchers = Watchers(meter=resizer.split(objective, draw.batch), task=self.task)
@@ -90,6 +92,40 @@ class Learner(LightningModule):
 
         self.spend(steps=1, samples=draw.size, grad_evals=objective.grad_evals - evaluations)
         return {"step": Step(self.spent, figures, message.send())}
+
+    def _tune_optimizer(self, draw: Draw) -> float:
+        """Returns the step's rate."""
+        decider, batch = self.resizer.decider, draw.wanted
+        self.optimizer.set_batch(batch / decider.controller.first_size)
+        cost = decider.costs.get("step_cost")
+        return self.rate.apply(self.spent, batch, decider.gain(batch), draw.cut, cost)
+
+    @property
+    def budget(self) -> Budget:
+        return self.rate.budget
+
+    @contextmanager
+    def trying(self, rate: Rate, resizer: BatchResizer) -> Iterator[None]:
+        """Take steps on the side, which count for nothing."""
+        own = self.rate, self.resizer, self.spent
+        self.rate, self.resizer, self.spent = rate, resizer, Spent()
+        try:
+            yield
+        finally:
+            self.rate, self.resizer, self.spent = own
+
+    def adopt(self, lr: float, pilots: dict[str, Any]) -> None:
+        """Train at the rate that these pilots have found, in the time that they have left."""
+        budget = self.budget.less_seconds(pilots["seconds"])
+        self.rate, self.pilots = replace(self.rate, lr=lr, budget=budget), pilots
+
+    def halve_rate(self) -> None:
+        self.rate = replace(self.rate, factor=self.rate.factor / 2)
+
+    def start_again_from(self, weights: dict[str, Any]) -> None:
+        self.load_state_dict(weights)
+        self.optimizer.state.clear()
+        self.zero_grad()
 
     def _message(self, loss: Tensor) -> StepMessage:
         sums, seconds = self.task.score.sums(), self.stopwatch.lap()
@@ -154,6 +190,11 @@ class Learner(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["spent"] = asdict(self.spent)
         checkpoint["chunk_size"] = self.objective.chunks.size
+        checkpoint["rate"] = {"lr": self.rate.lr, "factor": self.rate.factor, "pilots": self.pilots}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.spent, self._saved_chunk = Spent(**checkpoint["spent"]), checkpoint["chunk_size"]
+        if chosen := checkpoint.get("rate"):
+            self.rate = replace(self.rate, factor=chosen["factor"])
+            if chosen["pilots"]:
+                self.adopt(chosen["lr"], chosen["pilots"])

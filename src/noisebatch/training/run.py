@@ -2,7 +2,7 @@
 
 import math
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer, seed_everything
@@ -15,7 +15,7 @@ from noisebatch.formats.files import write_json
 from noisebatch.formats.migrations import FORMAT
 from noisebatch.runs.folder import RunFolder
 from noisebatch.tensors.ranks import ALONE, Ranks
-from noisebatch.training.assembly import build_learner
+from noisebatch.training.assembly import build_learner, model_to_train
 from noisebatch.training.budget import default_limit
 from noisebatch.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer
 from noisebatch.training.callbacks.progress_bar import ProgressBar
@@ -25,6 +25,8 @@ from noisebatch.training.host import accelerator, prepare_host
 from noisebatch.training.model.head import HEAD_BATCH, HEAD_IMAGES, fit_head
 from noisebatch.training.model.warm_start import EarlierRun
 from noisebatch.training.model.weights import save_tensors
+from noisebatch.training.rates.pilots import choose_rate
+from noisebatch.training.rates.recipe import TRAINED_START, for_trained_weights
 from noisebatch.training.reading import build_splits
 from noisebatch.training.summary import closing_lines, opening_lines, summarize
 
@@ -62,7 +64,11 @@ class Run(Callback):
         if not any(settings["budget"].values()):
             settings["budget"] |= default_limit(settings, splits.train.size)
         seed_everything(settings["seed"], verbose=False)
-        self.learner = build_learner(settings, splits, ranks, earlier)
+        model = model_to_train(settings, splits, earlier)
+        if not self.resuming and (changes := for_trained_weights(settings, model)):
+            settings |= changes
+            splits = replace(splits, notes=(*splits.notes, TRAINED_START))
+        self.learner = build_learner(settings, splits, model, ranks)
         if not ranks.leads:  # dropout masks must differ
             seed_everything((settings["seed"] + RANK_STRIDE * ranks.index) % 2**32, verbose=False)
         self.recorder = Recorder(self.learner, folder, settings)
@@ -98,6 +104,7 @@ class Run(Callback):
 
     def on_train_start(self, *_: object) -> None:
         """Make the folder a run, now that the rehearsal has passed."""
+        self.checkpointer.listen()
         if self.ranks.leads:
             print("\n".join(opening_lines(self.learner.data.splits)), flush=True)
             if self.resuming:
@@ -109,6 +116,8 @@ class Run(Callback):
             spec = asdict(data.splits.spec) | {"fingerprints": data.fingerprints}
             write_json(self.folder.data_spec, {"format": FORMAT, **spec})
             self.folder.write_config(self.settings, self.overrides)
+        if self.settings["optimizer"]["lr"] == "auto" and not self.resuming:
+            choose_rate(self.learner, self.settings["optimizer"]["usual_lr"])
 
     def _fit_new_head(self) -> None:
         if not self.settings["model"]["pretrained"] or self.settings["init_from"] is not None:
@@ -132,6 +141,8 @@ class Run(Callback):
             raise Diverged(
                 f"the run diverged: {error}. Lower optimizer.lr or set optimizer.clip. The "
                 f"checkpoint of step {self.checkpointer.saved_step} is kept in {folder.path}"
+                if self.checkpointer.saved_step is not None
+                else f"the run diverged: {error}. Check the data and the loss"
             ) from None
         except OutOfMemory as error:
             self._write_summary("interrupted", str(error))

@@ -11,12 +11,15 @@ import psutil
 import torch
 
 from noisebatch.control.base import BoundedController, ProportionalController
+from noisebatch.control.recommendation import FEWEST_READINGS, Recommendation
 from noisebatch.data.splits import Splits
 from noisebatch.data.survey import SPLIT_WORDS
 from noisebatch.formats.labels import describe_task
 from noisebatch.formats.migrations import FORMAT
 from noisebatch.training.callbacks.recorder import Recorder
 from noisebatch.training.evaluation import Evaluator
+from noisebatch.training.health.verdict import Verdict
+from noisebatch.training.learner import Learner
 
 PACKAGES = ("noisebatch", "torch", "torchvision", "lightning", "hydra-core", "numpy")
 MOST_OF_THE_RUN = 0.5
@@ -33,11 +36,14 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
         "noise_scale": decider.noise_scale,
         "median_noise_scale": decider.history.median,
     }
-    advised = decider.recommendation
+    verdict = Verdict("diverged", reason) if status == "diverged" else recorder.verdict
+    advised, pilots = _recommendation(recorder, verdict), recorder.learner.pilots or {}
     return {
         "format": FORMAT,
         "status": status,
         "reason": reason,
+        "outcome": verdict and verdict.outcome,
+        "outcome_reason": verdict and verdict.reason,
         "metric": metric,
         "steps": spent.steps,
         "samples": spent.samples,
@@ -49,11 +55,35 @@ def summarize(recorder: Recorder, status: str, reason: str | None = None) -> dic
         "recommended_batch": advised and advised.batch,
         "recommended_range": advised and [advised.low, advised.high],
         "recommended_lr": advised and advised.lr,
+        "recommended_lr_from": advised and advised.lr and _source_of_rate(recorder),
+        "peak_lr": _peak_rate(recorder.learner),
+        "backed_off_at": recorder.fallback.returns,
+        **{f"pilot_{name}": value for name, value in pilots.items()},
         **decider.costs,
         "threads": torch.get_num_threads(),
         "peak_memory": _peak_memory(),
         "versions": _versions(),
     }
+
+
+def _source_of_rate(recorder: Recorder) -> str:
+    return {"auto": "pilots", "budget": "budget"}.get(recorder.settings["optimizer"]["lr"], "given")
+
+
+def _peak_rate(learner: Learner) -> float | None:
+    """Before the gain. One that follows the budget is that of the mean batch."""
+    spent = learner.spent
+    if learner.rate.lr is None or not spent.steps:
+        return None
+    return learner.rate.peak(spent, round(spent.samples / spent.steps), 1.0, None)
+
+
+def _recommendation(recorder: Recorder, verdict: Verdict | None) -> Recommendation | None:
+    """A run that failed has measured only its own failure."""
+    if verdict is not None and verdict.has_failed:
+        return None
+    advised = recorder.learner.resizer.decider.recommend(_peak_rate(recorder.learner))
+    return advised and advised._replace(is_carried=_source_of_rate(recorder) == "given")
 
 
 @cache
@@ -106,8 +136,16 @@ def closing_lines(recorder: Recorder) -> list[str]:
             lines.append(f"{label + ':':<13}{metric} {shown}, loss {loss:.4g}")
     decider = recorder.learner.resizer.decider
     lines.append(f"Noise scale: {_describe_noise(decider.noise_scale, decider.history.median)}")
-    if (advised := decider.recommendation) is not None:
+    if chosen := _describe_choice(recorder):
+        lines.append(f"Chosen:      {chosen}")
+    if (verdict := recorder.verdict) is not None and verdict.reason:
+        lines.append(f"Outcome:     {verdict.outcome.replace('_', ' ')}: {verdict.reason}.")
+    if (advised := _recommendation(recorder, verdict)) is not None:
         lines.append(f"Recommended: {advised}")
+    elif verdict is not None and verdict.has_failed:
+        lines.append("Recommended: nothing, since the run failed")
+    else:
+        lines.append(f"Recommended: nothing yet; that takes {FEWEST_READINGS} measured steps")
     if cost := decider.costs.get("step_cost"):
         lines.append(
             f"Step cost:   as much as {cost:g} examples; controller.step_cost={cost:g} repeats "
@@ -117,6 +155,24 @@ def closing_lines(recorder: Recorder) -> list[str]:
     if advice := _advice(recorder):
         lines.append(f"Advice:      {advice}")
     return lines
+
+
+def _describe_choice(recorder: Recorder) -> str | None:
+    learner, node = recorder.learner, recorder.settings["optimizer"]
+    if (source := _source_of_rate(recorder)) == "given":
+        return None
+    text = f"{node['name']} at lr {_peak_rate(learner):.2g}"
+    if node.get("weight_decay") == "budget":
+        text += f" and weight decay {learner.optimizer.param_groups[0]['weight_decay']:.2g}"
+    if source == "budget":
+        text += ", from the budget"
+    elif pilots := learner.pilots:
+        share = pilots["grad_evals"] / learner.spent.grad_evals
+        text += f", by {len(pilots['losses'])} pilots that took {pilots['seconds']:.1f} s and "
+        text += f"{share:.0%} as many examples as the run"
+    if steps := recorder.fallback.returns:
+        text += f"; the loss blew up and the rate was halved at step {', '.join(map(str, steps))}"
+    return text
 
 
 def _describe_weights(evaluator: Evaluator) -> str:

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from noisebatch.data.module import ResizableData
-from noisebatch.errors import STOP_SIGNALS, Diverged
+from noisebatch.errors import STOP_SIGNALS
 from noisebatch.formats.migrations import FORMAT, current_checkpoint
 from noisebatch.tensors.random_streams import random_state, set_random_state
 from noisebatch.training.callbacks.recorder import Recorder
@@ -50,12 +50,13 @@ class Checkpointer(Callback):
         self.saved_step: int | None = None
         self._random_state: dict[str, Any] | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def listen(self) -> None:
+        """Take over the signals from Lightning, which would stop mid-step or exit with 0."""
         if threading.current_thread() is threading.main_thread():
-            # These replace Lightning's, which stop mid-step or exit with 0. It restores the
-            # original handlers when it is done.
-            for number in STOP_SIGNALS:
+            for number in STOP_SIGNALS:  # Lightning restores the original handlers when it is done
                 signal.signal(number, self._on_signal)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._random_state is None:
             self._save(trainer)
         else:
@@ -83,9 +84,11 @@ class Checkpointer(Callback):
         self.recorder.learner.request_stop(number)
 
     def _save(self, trainer: Trainer) -> None:
-        learner = self.recorder.learner
+        learner, fallback = self.recorder.learner, self.recorder.fallback
         if not torch.stack([weight.isfinite().all() for weight in learner.parameters()]).all():
-            raise Diverged(f"the weights are not finite after step {learner.spent.steps}")
+            fallback.recover(f"the weights are not finite after step {learner.spent.steps}")
+        if learner.spent.steps % self.every_steps == 0:  # so that a stop changes nothing
+            fallback.keep()
         trainer.save_checkpoint(self.recorder.folder.checkpoint, weights_only=False)
         self.saved_step = learner.spent.steps
         self.on_save()

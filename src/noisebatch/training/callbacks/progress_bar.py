@@ -13,21 +13,25 @@ SHOWN = {"loss": "loss {:.3g}", "batch_size": "batch {}", "snr": "SNR {:.3g}"}
 class ProgressBar(Callback):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.learner = recorder, recorder.learner
-        self.budget = self.learner.budget
         self._bar: Any = None
         self._shown: dict[str, float] = {}
 
     def on_train_start(self, *_: Any) -> None:
         spent, form = self.learner.spent, "{desc}, {remaining} left{postfix}"
-        start = {"initial": self.budget.progress(spent), "desc": self.budget.describe(spent)}
+        start = {
+            "initial": self.learner.budget.progress(spent),
+            "desc": self.learner.budget.describe(spent),
+        }
         self._bar = progress_bar(form, smoothing=0.05, dynamic_ncols=True, **start)
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._shown |= self.recorder.row
         parts = [form.format(self._shown[key]) for key, form in SHOWN.items() if key in self._shown]
-        self._bar.set_description_str(self.budget.describe(self.learner.spent), refresh=False)
+        self._bar.set_description_str(
+            self.learner.budget.describe(self.learner.spent), refresh=False
+        )
         self._bar.set_postfix_str(", ".join(parts), refresh=False)
-        self._bar.update(self.budget.progress(self.learner.spent) - self._bar.n)
+        self._bar.update(self.learner.budget.progress(self.learner.spent) - self._bar.n)
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:

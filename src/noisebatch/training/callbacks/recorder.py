@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,6 +13,9 @@ from noisebatch.runs.folder import RunFolder
 from noisebatch.runs.journal import COUNTERS, Journal
 from noisebatch.tensors.device import synchronize
 from noisebatch.training.evaluation import Evaluator
+from noisebatch.training.health.fallback import Fallback
+from noisebatch.training.health.trend import Trend
+from noisebatch.training.health.verdict import Verdict, judge
 from noisebatch.training.learner import Learner, Step
 
 
@@ -41,6 +45,9 @@ class Recorder(Callback):
         self.learner, self.folder, self.settings = learner, folder, settings
         self.columns = columns(learner.task.metric_name, learner.is_linear)
         self.evaluator = Evaluator(learner, settings)
+        self.fallback = Fallback(learner, settings["optimizer"]["lr"] in ("auto", "budget"))
+        self.trend = Trend()
+        self.verdict: Verdict | None = None
         self.row: dict[str, float] = {}
         self.held_out: dict[str, float] = {}
         self.sizes: Counter[int] = Counter()
@@ -72,8 +79,7 @@ class Recorder(Callback):
         if (step := self._unwritten) is None:
             return
         learner, numbers, self._unwritten = self.learner, step.message.receive(), None
-        if not math.isfinite(numbers.loss):
-            raise Diverged(f"the loss is {numbers.loss} at step {step.spent.steps}")
+        self.fallback.check(step.spent.steps, numbers.loss, self.first_loss)
         learner.spend(seconds=numbers.seconds)
         self.stop_signal = numbers.stop_signal
         is_validated = step.spent.steps == learner.spent.steps and self._is_validation_due
@@ -83,12 +89,17 @@ class Recorder(Callback):
         figures |= {"loss": numbers.loss} | learner.task.figure(numbers.score_sums)
         self.row = dict(zip(COUNTERS, counters, strict=True)) | step.figures | figures
         self.sizes[int(self.row["batch_size"])] += 1
-        if self.first_loss is None:
-            self.first_loss = numbers.loss
+        if math.isfinite(numbers.loss):
+            self.first_loss = numbers.loss if self.first_loss is None else self.first_loss
+            if not self.fallback.is_high:
+                self.trend.add(learner.budget.progress(spent), numbers.loss)
         if self.journal is not None:
             self.journal.write(self.row)
         if not math.isfinite(self.row.get("val_loss", 0)):
-            raise Diverged(f"the validation loss is {self.row['val_loss']} at step {spent.steps}")
+            problem = f"the validation loss is {self.row['val_loss']} at step {spent.steps}"
+            if self.finished:
+                raise Diverged(problem)
+            self.fallback.recover(problem)
         learner.trainer.should_stop |= self.finished
 
     @property
@@ -107,12 +118,15 @@ class Recorder(Callback):
         learner.spend(seconds=learner.data.ranks.gather(learner.stopwatch.lap())[0][0])
         self._validations = self._validations_due
         self.held_out = self.evaluator.validate(last=self.finished)
+        if math.isfinite(self.evaluator.sampled_loss):
+            self.trend.add_validation(self.evaluator.sampled_loss)
         learner.stopwatch.lap()
         return dict(self.held_out)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.finished:
             self.held_out = self.evaluator.final_figures(self.held_out)
+            self.verdict = judge(self.learner, self.held_out, self.trend, self.first_loss or 0)
 
     def close(self) -> None:
         if self.journal is not None:
@@ -125,10 +139,14 @@ class Recorder(Callback):
             "held_out": self.held_out,
             "sizes": dict(self.sizes),
             "first_loss": self.first_loss,
+            "fallback": self.fallback.state_dict(),
+            "trend": asdict(self.trend),
         } | self.evaluator.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._lengths, self._validations = state_dict["lengths"], state_dict["validations"]
         self.held_out, self.first_loss = state_dict["held_out"], state_dict["first_loss"]
         self.sizes = Counter(state_dict["sizes"])
+        self.fallback.load_state_dict(state_dict.get("fallback", self.fallback.state_dict()))
+        self.trend = Trend(**state_dict.get("trend", {}))
         self.evaluator.load_state_dict(state_dict)

@@ -1,0 +1,67 @@
+"""The search for a learning rate among pilots: short runs, each with the whole schedule in it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+PILOT_SHARE = 0.06  # of the run's budget
+FACTOR = 3.0  # between neighbouring rates
+MOST_PILOTS = 6  # that run to their end
+MOST_ATTEMPTS = 24
+LONG_RUN = 0.6  # a whole run's best rate, over a pilot's
+LEAST_STEPS = 8  # in a pilot
+
+
+class Search(NamedTuple):
+    """The rate for the whole run, and each pilot's loss by its rate, infinite if it blew up."""
+
+    rate: float
+    losses: dict[float, float]
+
+
+def examples_to_judge(trained: int) -> int:
+    """How many held-out examples a pilot is worth."""
+    return min(max(trained // 2, 128), 4096)
+
+
+def has_blown_up(loss: float, first: float) -> bool:
+    """Whether a pilot is not worth finishing."""
+    return not loss <= first + 100 * abs(first)
+
+
+def search_rate(loss_at: Callable[[float], float], start: float) -> Search | None:
+    """Walk downhill from `start` until the best rate has a worse one on both sides.
+
+    Returns None if every pilot blew up.
+    """
+    losses: dict[int, float] = {}
+    pending: int | None = 0
+    while pending is not None and len(losses) < MOST_ATTEMPTS:
+        loss = loss_at(start * FACTOR**pending)
+        losses[pending] = loss if math.isfinite(loss) else math.inf
+        pending = _next_level(losses)
+    best = min(losses, key=lambda level: (losses[level], level))
+    if math.isinf(losses[best]):
+        return None
+    rate = LONG_RUN * start * FACTOR ** (best + _offset(losses, best))
+    return Search(float(f"{rate:.2g}"), {start * FACTOR**k: losses[k] for k in sorted(losses)})
+
+
+def _next_level(losses: dict[int, float]) -> int | None:
+    finished = [level for level, loss in losses.items() if math.isfinite(loss)]
+    if not finished:
+        return min(losses) - 2
+    if len(finished) >= MOST_PILOTS:
+        return None
+    best = min(finished, key=lambda level: (losses[level], level))
+    return next((level for level in (best - 1, best + 1) if level not in losses), None)
+
+
+def _offset(losses: dict[int, float], best: int) -> float:
+    """Where a parabola through the best level and its neighbours is lowest."""
+    if not {best - 1, best + 1} <= losses.keys():
+        return 0.0
+    below, above = (losses[best + side] - losses[best] for side in (-1, 1))
+    if math.isinf(below + above):
+        return -0.5  # keep away from the edge
+    return (below - above) / (below + above) / 2 if below + above else 0.0

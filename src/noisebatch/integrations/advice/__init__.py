@@ -1,0 +1,1 @@
+"""A batch and a rate for someone's own model, from pilots on a copy of it."""

@@ -1,0 +1,114 @@
+"""`optimizer.lr=auto`: short trial runs, which leave no trace but their choice."""
+
+import copy
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from noisebatch.control import Decider, FixedController
+from noisebatch.control.rate_search import (
+    LEAST_STEPS,
+    PILOT_SHARE,
+    examples_to_judge,
+    has_blown_up,
+    search_rate,
+)
+from noisebatch.errors import Diverged, Stopped
+from noisebatch.formats.files import transient_bar
+from noisebatch.tensors.random_streams import random_streams_restored
+from noisebatch.tensors.sandbox import state_restored
+from noisebatch.training.budget import Budget
+from noisebatch.training.learner import Learner
+from noisebatch.training.resizer import BatchResizer
+
+NEVER = 1 << 60
+
+
+def choose_rate(learner: Learner, start: float) -> None:
+    """Give the learner the rate that its pilots point to."""
+    pilots, began = _Pilots(learner), time.perf_counter()
+    with transient_bar("Trying rates", unit=" pilots") as bar:
+
+        def loss_at(rate: float) -> float:
+            bar.update()
+            return pilots.loss_at(rate)
+
+        found = search_rate(loss_at, start)
+    if found is None:
+        raise Diverged("every pilot blew up, down to the smallest rate")
+    seconds = learner.data.ranks.largest(time.perf_counter() - began)
+    losses = [[rate, loss if math.isfinite(loss) else None] for rate, loss in found.losses.items()]
+    learner.adopt(found.rate, {"seconds": seconds, "grad_evals": pilots.spent, "losses": losses})
+
+
+class _Pilots:
+    """All see the same batches, and take as many steps as the first that came to its end.
+
+    Attributes:
+        spent: the gradients that they have computed.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self.spent = learner, 0
+        self._budget = learner.budget.part(PILOT_SHARE, LEAST_STEPS)
+        self._weights = copy.deepcopy(learner.state_dict())
+        self._precision = learner.trainer.precision_plugin
+        self._loss_scale = self._precision.state_dict()
+
+    def loss_at(self, rate: float) -> float:
+        """On validation data or, if there is none, in the last third of the pilot."""
+        learner, budget = self._learner, self._budget
+        with self._leaving_no_trace(rate):
+            losses = list(self._train())
+            self.spent += learner.spent.grad_evals
+            if has_blown_up(losses[-1], losses[0]):
+                return math.inf
+            if "seconds" in budget.limits:
+                self._budget = Budget({"steps": len(losses)})
+            with learner.output():
+                figures = learner.evaluate("val", examples_to_judge(learner.spent.samples))
+        return figures.get("val_loss", statistics.fmean(losses[-len(losses) // 3 :]))
+
+    def _train(self) -> Iterator[float]:
+        learner, data, first = self._learner, self._learner.data, None
+        learner.resizer.on_train_start()
+        learner.stopwatch.lap()
+        while learner.budget.progress(learner.spent) < 1:
+            with self._precision.train_step_context():
+                step = learner.training_step(data.transfer_batch_to_device(data.draw()))["step"]
+            numbers = step.message.receive()
+            if numbers.stop_signal:
+                raise Stopped("stopped while trying rates; start again", numbers.stop_signal)
+            learner.spend(seconds=numbers.seconds)
+            yield numbers.loss
+            if has_blown_up(numbers.loss, first := numbers.loss if first is None else first):
+                return
+
+    @contextmanager
+    def _leaving_no_trace(self, lr: float) -> Iterator[None]:
+        learner = self._learner
+        rate = replace(learner.rate, lr=lr, budget=self._budget)
+        try:
+            with (
+                random_streams_restored(),
+                state_restored(learner),
+                learner.trying(rate, self._fresh_resizer()),
+            ):
+                yield
+        finally:
+            learner.start_again_from(self._weights)
+            learner.data.rewind()
+            self._precision.load_state_dict(self._loss_scale)
+
+    def _fresh_resizer(self) -> BatchResizer:
+        """It keeps the first batch, if the rate follows the batch or the batch the clock."""
+        own = self._learner.resizer
+        controller, meter = own.decider.controller, replace(own.meter)
+        decider = Decider(controller, own.decider.every)
+        if controller.coupling != "none" or decider.timing or len(set(controller.bounds)) == 1:
+            decider = Decider(FixedController(batch_size=round(controller.first_size)), NEVER)
+        decider.serve(own.decider.job)
+        return BatchResizer(meter, decider, own.data)
