@@ -52,7 +52,7 @@ def ablation_row(job):
     cell, muon = baseline(job)[0], best_cell(job, "muon")[0]
     prodigy = f"{cell._replace(optimizer='adamw', rate=1, decay=best_cell(job, 'adamw')[0].decay)} "
     prodigy += "optimizer._target_=untuned.finders.Prodigy"
-    by_rule = f"optimizer=muon optimizer.lr=budget optimizer.weight_decay=budget schedule=linear "
+    by_rule = "optimizer=muon optimizer.lr=budget optimizer.weight_decay=budget schedule=linear "
     by_rule += f"controller=fixed controller.batch_size={muon.batch} {UNMEASURED}"
     return [job.shown(job.test_scores(str(each))) for each in (cell, prodigy, muon, by_rule, AUTO)]
 
@@ -70,7 +70,10 @@ def advice_row(job):
 TABLES = {
     "untuned": (untuned_row, "Cells|Best cell|Its score|Untuned|Share of the time to match it"),
     "advice": (advice_row, "Best cell|advise|Its cost|lr_find|Its cost"),
-    "ablation": (ablation_row, "Best cell|Prodigy|Muon, tuned|Muon by the rule|And the batch adapts"),
+    "ablation": (
+        ablation_row,
+        "Best cell|Prodigy|Muon, tuned|Muon by the rule|And the batch adapts",
+    ),
 }
 
 

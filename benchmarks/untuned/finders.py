@@ -47,11 +47,16 @@ class Module(LightningModule):
             run(*job.settings, *str(cell).split(), "budget.steps=1", folder=folder)
             settings = RunFolder(folder).read_config()
         splits = build_splits(settings, None)
-        self.model, self.task = model_to_train(settings, splits, None), build_task(settings, splits.spec)
+        self.model, self.task = (
+            model_to_train(settings, splits, None),
+            build_task(settings, splits.spec),
+        )
         self.cell, self.lr = cell, 1e-3
         self.loader = DataLoader(Examples(splits), cell.batch, True, collate_fn=lambda batch: batch)
         if settings["model"]["name"] == "timm":
-            images = ResizableData(splits, 0).in_order("train", HEAD_BATCH, torch.empty(0), HEAD_IMAGES)
+            images = ResizableData(splits, 0).in_order(
+                "train", HEAD_BATCH, torch.empty(0), HEAD_IMAGES
+            )
             fit_head(self.model, images)
 
     def training_step(self, batch):
@@ -59,8 +64,12 @@ class Module(LightningModule):
 
     def configure_optimizers(self):
         if self.cell.optimizer == "sgd":
-            return torch.optim.SGD(self.parameters(), self.lr, 0.9, weight_decay=self.cell.decay, fused=True)
-        return torch.optim.AdamW(self.parameters(), self.lr, weight_decay=self.cell.decay, fused=True)
+            return torch.optim.SGD(
+                self.parameters(), self.lr, 0.9, weight_decay=self.cell.decay, fused=True
+            )
+        return torch.optim.AdamW(
+            self.parameters(), self.lr, weight_decay=self.cell.decay, fused=True
+        )
 
 
 def advised(job, cell):
@@ -76,6 +85,9 @@ def found_by_lightning(job, cell):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer, start = Trainer(accelerator="cpu", default_root_dir=folder, **quiet), time.perf_counter()
+        trainer, start = (
+            Trainer(accelerator="cpu", default_root_dir=folder, **quiet),
+            time.perf_counter(),
+        )
         rate = Tuner(trainer).lr_find(module, module.loader).suggestion()
     return cell.batch, rate or module.lr, time.perf_counter() - start

@@ -57,7 +57,9 @@ def best_cell(job, optimizer):
     while best != before:
         before = best
         for axis in (1, 0, 2):
-            line = [tuple(at + step * (axis == k) for k, at in enumerate(best)) for step in (0, -1, 1)]
+            line = [
+                tuple(at + step * (axis == k) for k, at in enumerate(best)) for step in (0, -1, 1)
+            ]
             best = max(line, key=score)
             if score(best) == -float("inf"):
                 best = line[1]

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 SMALL = "model=mlp model.widths=[16]"
-PLANE = "data=custom data._target_=own.Plane model=custom model._target_=own.Net"
-BLOBS = "data=custom data._target_=own.blobs model=custom model._target_=own.Net +model.outputs=3"
+_OWN = "default_lr=usual model=custom model._target_=own.Net data=custom"  # and so with no pilots
+PLANE = f"{_OWN} data._target_=own.Plane"
+BLOBS = f"{_OWN} data._target_=own.blobs +model.outputs=3"
 
 
 @dataclass

@@ -228,3 +228,34 @@ class Branching(Net):
         y = checkpoint(self[4], hidden, use_reentrant=True) if nests else self[4](hidden)
         y = y + self.table(rare.long())
         return torch.where(rare[:, None], self.rare(y), y) if rare.any() else y
+
+
+def in_hundreds():
+    """Neither the features nor the targets are scaled."""
+    x = torch.randn(600, 4, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(200 + 80 * x, 300 + 100 * x[:, :1] - 50 * x[:, 1:2])
+
+
+def plain_mlp():
+    return nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+
+
+def trained_net():
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 1))
+    model[2].weight.data += torch.outer(torch.randn(16), torch.randn(16)) / 4
+    return model
+
+
+class BrittleLoss(SignallingLoss):
+    """Is NaN in one call."""
+
+    def __init__(self, at):
+        super().__init__()
+        self.at, self.count = at, torch.nn.Buffer(torch.zeros((), dtype=torch.int64))
+
+    def forward(self, outputs, targets):
+        self.count += self.training
+        is_due = self.count == self.at and not os.environ.get("FAILED")
+        if is_due:
+            os.environ["FAILED"] = "yes"
+        return super().forward(outputs, targets) * (torch.nan if is_due else 1)

@@ -147,10 +147,9 @@ def closing_lines(recorder: Recorder) -> list[str]:
     else:
         lines.append(f"Recommended: nothing yet; that takes {FEWEST_READINGS} measured steps")
     if cost := decider.costs.get("step_cost"):
-        lines.append(
-            f"Step cost:   as much as {cost:g} examples; controller.step_cost={cost:g} repeats "
-            "this run exactly"
-        )
+        repeat = f"; controller.step_cost={cost:g} repeats this run exactly"
+        is_timed = "seconds" in recorder.learner.budget.limits
+        lines.append(f"Step cost:   as much as {cost:g} examples{'' if is_timed else repeat}")
     lines.append(f"Folder:      {recorder.folder.path}")
     if advice := _advice(recorder):
         lines.append(f"Advice:      {advice}")

@@ -29,16 +29,13 @@ TIMED_STEPS = 4
 
 
 class StandIn:
-    """Attributes:
-    examples: the size of the data.
-    spent: the gradients that have been computed.
-    """
+    """Every pilot starts from the same weights, and sees the same batches."""
 
     def __init__(self, model: nn.Module, loss_fn: Any, dataset: Any, optimizer: Any) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"advise needs a torch.nn.Module, not a {type(model).__name__}")
         self._dataset, self._collate = _examples_of(model, dataset)
-        self.examples, self.spent = len(self._dataset), 0
+        self.examples = len(self._dataset)
         self._source, self._model = model, copy.deepcopy(model)
         self._loss_fn, self._make_optimizer = loss_fn, optimizer
         if not (trained := [p for p in self._model.parameters() if p.requires_grad]):
@@ -120,7 +117,6 @@ class StandIn:
         if decider is not None:
             decider.update(reading)
         optimizer.step()
-        self.spent += size
         return loss.item()
 
     def _held_out_loss(self, most: int, size: int) -> float:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 PARTS = 10  # of the budget
 FEWEST_STEPS = 5  # in a part that is to be judged
 GIVEN_BACK, STANDARD_ERRORS = 0.4, 4.0
-OVERFIT = 0.1  # of the lowest validation loss
+OVERFIT, OVERFIT_OF_FIRST = 0.1, 0.02  # of the lowest validation loss, and of the first loss
 
 
 @dataclass
 class Trend:
-    """Attributes:
-    sums: for each tenth of the budget, its steps, and the sums of their losses and squares.
+    """Training and validation losses, kept in few numbers.
+
+    Attributes:
+        sums: for each tenth of the budget, its steps, and the sums of their losses and squares.
     """
 
     sums: list[list[float]] = field(default_factory=lambda: [[0, 0, 0] for _ in range(PARTS)])
@@ -36,10 +38,9 @@ class Trend:
         is_sure = last - lowest > STANDARD_ERRORS * math.hypot(own_error, error)
         return (lowest, last) if is_sure and last - lowest > GIVEN_BACK * won else None
 
-    @property
-    def overfits(self) -> bool:
-        lowest = self.lowest_validation
-        return self.last_validation > lowest + OVERFIT * abs(lowest)
+    def overfits(self, first_loss: float) -> bool:
+        margin = max(OVERFIT * abs(self.lowest_validation), OVERFIT_OF_FIRST * abs(first_loss))
+        return self.last_validation > self.lowest_validation + margin
 
 
 def _mean_and_error(steps: float, total: float, squares: float) -> tuple[float, float]:

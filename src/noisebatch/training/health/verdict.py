@@ -33,7 +33,7 @@ def judge(learner: Learner, held_out: dict[str, float], trend: Trend, first_loss
     if constant := _as_a_constant(learner, held_out):
         change = "Try experiment=auto or a longer budget, and check the data"
         return Verdict("learned_nothing", f"it does no better than {constant}. {change}")
-    if trend.overfits:
+    if trend.overfits(first_loss):
         rise = f"from {trend.lowest_validation:.3g} to {trend.last_validation:.3g}"
         return Verdict("overfitted", f"the validation loss rose {rise} as it trained on")
     return Verdict("learned")
