@@ -16,8 +16,8 @@ from noisebatch.tensors.spectra import looks_trained
 
 def by_singular_values(matrix):
     left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
-    values = values / values.norm()
-    for _ in range(5):
+    values = values / values.norm(4)
+    for _ in range(3):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     return (left * values @ right).to(matrix.dtype)
 
@@ -26,8 +26,7 @@ def by_singular_values(matrix):
 def test_the_steps_act_on_the_singular_values(shape, device):
     matrix = torch.randn(shape)
     found = orthogonalized(matrix.to(device)).cpu()
-    tolerance = 0.08 if device == "cuda" else 1e-3  # there, it is in bfloat16
-    torch.testing.assert_close(found, by_singular_values(matrix), rtol=0, atol=tolerance)
+    torch.testing.assert_close(found, by_singular_values(matrix), rtol=0, atol=1e-3)
 
 
 def test_blocks_are_treated_apart():
@@ -55,7 +54,7 @@ def test_muon_is_its_plain_version():
     sizes = {p: p.detach().square().mean().sqrt().item() for p in twin.parameters()}
     hidden = {p: torch.zeros_like(p) for p in (twin[2].weight, twin[4].weight)}
     groups = [
-        {"params": [p], "lr": rate * (5 * sizes[p] if p.ndim > 1 else 0.2)}
+        {"params": [p], "lr": rate * (5 * sizes[p] if p.ndim > 1 else 0.25)}
         for p in twin.parameters()
         if p not in hidden
     ]
@@ -71,8 +70,8 @@ def test_muon_is_its_plain_version():
                 p *= 1 - rate * decay
             adam.step()
             for p, mean in hidden.items():
-                mean.copy_(0.95 * mean + 0.05 * p.grad)
-                rows = by_singular_values((0.05 * p.grad + 0.95 * mean).flatten(1))
+                mean.copy_(0.85 * mean + 0.15 * p.grad)
+                rows = by_singular_values((0.15 * p.grad + 0.85 * mean).flatten(1))
                 p -= rate * sizes[p] * math.sqrt(max(rows.shape)) * rows.reshape(p.shape)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 

@@ -5,6 +5,7 @@ import math
 import pytest
 from support.runs import BLOBS, PLANE, SMALL
 
+from noisebatch.control import CostController, Observation
 from noisebatch.runs.folder import RunFolder
 from noisebatch.training.health.trend import Trend
 
@@ -58,8 +59,9 @@ def test_unscaled_data_learns_with_no_rate_given(choice, train):
 
 def test_the_rate_and_the_decay_follow_the_budget(train):
     settings = f"{PLANE} experiment=auto controller=fixed controller.batch_size=32"
-    short, long = (train(f"{settings} budget.steps={steps}") for steps in (100, 400))
-    assert max(short.column("lr")) == pytest.approx(2 * max(long.column("lr")), rel=0.02)
+    short, long = (train(f"{settings} budget.steps={steps}") for steps in (50, 400))
+    assert max(short.column("lr")) == pytest.approx(1.7 / math.sqrt(500), rel=0.02)
+    assert max(long.column("lr")) == pytest.approx(1.7 / math.sqrt(850), rel=0.02)
     assert long.summary["recommended_lr_from"] == "budget" and "from the budget" in long.stdout
 
 
@@ -92,6 +94,21 @@ def test_it_backs_off_from_a_blow_up_and_resumes_exactly(choice, train, monkeypa
     monkeypatch.delenv("SEND")
     resumed = afresh(f"resume={stopped.folder}", folder=stopped.folder)
     resumed.assert_same_run_as(whole)
+
+
+@pytest.mark.parametrize("cost", [2, 30, 10**6])
+def test_the_batch_follows_the_measured_cost_which_repeats_the_run(cost):
+    def sizes(controller, seconds):
+        state, found = controller.start(), []
+        for _ in range(40):
+            found.append(size := controller.size(state))
+            state = controller.update(state, Observation(None, 8.0, seconds(size), True))
+        return found, controller.costs(state)["step_cost"]
+
+    found, measured = sizes(CostController(), lambda size: 1e-3 * (cost + size))
+    assert measured == min(cost, 16 * 4096) and found[:4] == [4, 4, 4, 16]
+    assert found[-1] == pytest.approx(min(max(1.5 * cost, 4), 4096), rel=0.2)
+    assert sizes(CostController(step_cost=measured), lambda _: 1.0)[0] == found
 
 
 def test_a_signal_stops_the_pilots(train, monkeypatch):

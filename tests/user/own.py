@@ -251,7 +251,7 @@ class BrittleLoss(SignallingLoss):
 
     def __init__(self, at):
         super().__init__()
-        self.at, self.count = at, torch.nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.at, self.count = at, nn.Buffer(torch.zeros((), dtype=torch.int64))
 
     def forward(self, outputs, targets):
         self.count += self.training

@@ -44,6 +44,8 @@ def training_settings(config: DictConfig) -> Settings:
         settings["final_weights"] = "best" if overfits or settings["patience"] else "last"
     if settings["optimizer"]["lr"] == "usual":
         settings["optimizer"]["lr"] = settings["optimizer"]["usual_lr"]
+    if settings["optimizer"]["lr"] == "budget" and settings["optimizer"]["name"] != "muon":
+        settings["optimizer"]["lr"] = "auto"  # only Muon's steps have a length that is known
     del settings["default_lr"]
     settings["working_dir"] = str(Path.cwd())
     schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]

@@ -47,7 +47,7 @@ SOLVER = one_of("auto newton saga svrg katyusha sgd gd fista")
 
 OPTION: Schema = {"name": TEXT, "_target_": TEXT}  # one choice in a config group
 OPTIMIZER = dict(
-    OPTION, lr=or_words(POSITIVE, "auto usual"), usual_lr=POSITIVE, clip=POSITIVE.or_null
+    OPTION, lr=or_words(POSITIVE, "auto usual budget"), usual_lr=POSITIVE, clip=POSITIVE.or_null
 )
 ADAM = dict(OPTIMIZER, betas=Setting(list[float], errors.FRACTION), eps=POSITIVE) | {
     "half_life": one_of("examples steps")
@@ -90,7 +90,7 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
     "Katyusha": dict(OPTIMIZER, convexity=SIZE.or_null, round_passes=POSITIVE),
     "FISTA": dict(OPTIMIZER, max_momentum=UNIT.or_null),
     "AdamW": dict(ADAM, weight_decay=SIZE),
-    "Muon": dict(ADAM, lr=or_words(POSITIVE, "auto usual budget"), momentum=FRACTION)
+    "Muon": dict(ADAM, momentum=FRACTION)
     | {"weight_decay": or_words(SIZE, "budget"), "block": COUNT.or_null},
     "Schedule": dict(OPTION, warmup=FRACTION),
     "DecayingSchedule": dict(OPTION, warmup=FRACTION, final=UNIT),
@@ -128,7 +128,7 @@ SCHEMAS: dict[str, Schema] = CUSTOM | {
             "times": COUNT,
             "examples": or_words(Setting(int, errors.whole_from(1)), "auto all"),
         },
-        "default_lr": one_of("auto usual"),
+        "default_lr": one_of("auto usual budget"),
         "best_by": one_of("loss metric"),
         "patience": COUNT.or_null,
         "final_weights": one_of("auto last best"),

@@ -5,6 +5,7 @@ from noisebatch.control.base import BoundedController as BoundedController
 from noisebatch.control.base import Controller as Controller
 from noisebatch.control.base import Job as Job
 from noisebatch.control.base import Observation as Observation
+from noisebatch.control.cost import CostController as CostController
 from noisebatch.control.curvature import CurvatureController as CurvatureController
 from noisebatch.control.decider import Decider as Decider
 from noisebatch.control.fixed import FixedController as FixedController

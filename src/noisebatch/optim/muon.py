@@ -17,7 +17,8 @@ from noisebatch.optim.source import Closure
 from noisebatch.tensors.norms import norm
 from noisebatch.tensors.orthogonal import orthogonalized
 
-ADAM_STEP = 0.2  # the usual RMS of Adam's step, over its rate
+# Adam's rate over `lr`: for a matrix in units of its RMS, and for a bias or a norm.
+OUTER, VECTOR = 5.0, 0.25
 SMALLEST_SCALE = 0.1  # of torch's own start for a layer; weights that start at zero must move too
 
 
@@ -26,7 +27,7 @@ class Muon(AdamLike):
 
     Hidden matrices and convolutions take orthogonalised Nesterov steps, whose RMS is `lr` times
     that of the weights as they are now. The last layer and embeddings take Adam's steps of about
-    that size, and biases and norms take them at a rate of `lr` / 5.
+    that size, and biases and norms take them at a rate of `lr` / 4.
 
     >>> model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> [group["orthogonal"] for group in Muon(model, lr=0.02).param_groups]
@@ -45,7 +46,7 @@ class Muon(AdamLike):
         self,
         model: nn.Module,
         lr: float = 0.02,
-        momentum: float = 0.95,
+        momentum: float = 0.85,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
@@ -145,7 +146,7 @@ def _by_kind(parameters: list[Tensor], outer: set[Tensor]) -> Iterator[Group]:
                 "params": [weight],
                 "orthogonal": False,
                 "decays": True,
-                "scale": scale / ADAM_STEP,
+                "scale": scale * OUTER,
             }
     if vectors:
-        yield {"params": vectors, "orthogonal": False, "decays": False, "scale": ADAM_STEP}
+        yield {"params": vectors, "orthogonal": False, "decays": False, "scale": VECTOR}

@@ -7,7 +7,8 @@ from typing import Any, cast
 from torch import nn
 
 from noisebatch.config.build import Settings, as_input_error, build, factory
-from noisebatch.control import BoundedController, Controller, Decider, Job
+from noisebatch.control import BoundedController, Controller, CostController, Decider, Job
+from noisebatch.control.auto import FEWEST_STEPS
 from noisebatch.control.coupling import takes_normalized_steps
 from noisebatch.data.images.pixels import Augmentation
 from noisebatch.data.module import ResizableData
@@ -114,7 +115,12 @@ def build_learner(
     settings: Settings, splits: Splits, model: nn.Module, ranks: Ranks = ALONE
 ) -> Learner:
     population, noise, node = splits.train.size, settings["noise"], settings["optimizer"]
-    controller = build_controller(settings, population)
+    controller, budget = (
+        build_controller(settings, population),
+        Budget.of(settings["budget"], population),
+    )
+    if isinstance(controller, CostController) and budget.samples:
+        controller = controller.up_to(max(budget.samples // FEWEST_STEPS, controller.min_batch))
     batches = Batches(population, *controller.bounds, controller.micro_batch, ranks.count)
     optimizer = build_optimizer(settings, model, batches)
     if optimizer.block_size > 1 and isinstance(controller, BoundedController):
