@@ -3,12 +3,13 @@
 import math
 
 import pytest
-from support.runs import BLOBS, PLANE, SMALL
+from support.runs import BLOBS, SMALL
 
 from noisebatch.control import CostController, Observation
 from noisebatch.runs.folder import RunFolder
 from noisebatch.training.health.trend import Trend
 
+PLANE = "data=custom data._target_=own.Plane model=custom model._target_=own.Net"
 AUTO = "experiment=auto controller.step_cost=40"
 HUNDREDS = "data=custom data._target_=own.in_hundreds model=custom model._target_=own.plain_mlp"
 
@@ -38,8 +39,7 @@ def test_pilots_leave_no_trace_but_their_rate(settings, train):
 
 
 def test_pilots_are_the_default_for_ones_own_data_or_model(train):
-    own = PLANE.replace("default_lr=usual", "")
-    assert stored(train(f"{own} budget.steps=2"))["optimizer"]["lr"] == "auto"
+    assert stored(train(f"{PLANE} budget.steps=2"))["optimizer"]["lr"] == "auto"
     assert stored(train(f"{SMALL} budget.steps=2"))["optimizer"]["lr"] == 0.05
     linear = "data=custom data._target_=own.Plane model=linear budget.steps=2"
     assert stored(train(linear))["optimizer"]["lr"] is None
@@ -115,13 +115,15 @@ def test_a_signal_stops_the_pilots(train, monkeypatch):
     monkeypatch.setenv("SEND", "SIGTERM:5")
     run = train(f"{PLANE} optimizer.lr=auto loss._target_=own.SignallingLoss", fails=True)
     assert run.status == 143 and "while trying rates" in run.stderr
+    monkeypatch.delenv("SEND")
+    assert train(f"resume={run.folder}", folder=run.folder).summary["pilot_losses"]
 
 
 @pytest.mark.parametrize(
     ("settings", "outcome", "words"),
     [
-        (f"{PLANE} optimizer.lr=50", "diverged", "the loss is"),
-        (f"{PLANE} optimizer.lr=1e-9", "learned_nothing", "predicting the mean"),
+        (f"{PLANE} optimizer.lr=50", "diverged", "loss is"),
+        (f"{HUNDREDS} optimizer.lr=1e-12", "learned_nothing", "predicting the mean"),
         (f"{SMALL} optimizer=adamw optimizer.lr=30", "learned_nothing", "commonest class"),
     ],
 )
@@ -132,13 +134,13 @@ def test_a_hopeless_run_recommends_nothing_and_says_why(settings, outcome, words
 
 
 def test_a_rate_that_was_given_is_labelled_so(train):
-    run = train(f"{PLANE} budget.steps=40")
+    run = train(f"{PLANE} optimizer.lr=0.05 budget.steps=40")
     assert run.summary["recommended_lr_from"] == "given" and "(yours, scaled" in run.stdout
 
 
 def test_a_run_that_overfits_says_so(train):
     run = train(
-        "model=mlp data.val_fraction=0.88 optimizer=adamw optimizer.lr=0.02 budget.steps=60"
+        "model=mlp data.val_fraction=0.75 optimizer=adamw optimizer.lr=0.02 budget.steps=60"
     )
     assert run.summary["outcome"] == "overfitted" and "validation loss rose" in run.stdout
     assert run.summary["recommended_batch"]

@@ -82,7 +82,7 @@ def test_a_run_goes_on_from_another_with_its_settings(train):
     more = train(f"init_from={first.folder}")
     assert (more.summary["samples"], more.column("lr")[0]) == (3000, 0.02)
     assert more.summary["val_loss"] < first.summary["val_loss"]
-    assert train(f"init_from={first.folder} optimizer=sgd").column("lr")[0] == 0.05
+    assert train(f"init_from={first.folder} optimizer=sgd default_lr=usual").column("lr")[0] == 0.05
     message = train(f"init_from={first.folder} {SMALL}", fails=True).stderr
     assert "only one of the two models has" in message
     shutil.rmtree(first.folder)

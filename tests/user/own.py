@@ -254,8 +254,8 @@ class BrittleLoss(SignallingLoss):
         self.at, self.count = at, nn.Buffer(torch.zeros((), dtype=torch.int64))
 
     def forward(self, outputs, targets):
-        self.count += self.training
-        is_due = self.count == self.at and not os.environ.get("FAILED")
+        self.count += torch.is_grad_enabled()
+        is_due = self.count == self.at and torch.is_grad_enabled() and not os.environ.get("FAILED")
         if is_due:
             os.environ["FAILED"] = "yes"
         return super().forward(outputs, targets) * (torch.nan if is_due else 1)

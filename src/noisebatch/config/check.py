@@ -42,10 +42,7 @@ def training_settings(config: DictConfig) -> Settings:
     if settings["final_weights"] == "auto":
         overfits = data["name"] == "table" or settings["model"]["name"] == "timm"
         settings["final_weights"] = "best" if overfits or settings["patience"] else "last"
-    if settings["optimizer"]["lr"] == "usual":
-        settings["optimizer"]["lr"] = settings["optimizer"]["usual_lr"]
-    if settings["optimizer"]["lr"] == "budget" and settings["optimizer"]["name"] != "muon":
-        settings["optimizer"]["lr"] = "auto"  # only Muon's steps have a length that is known
+    _settle_rate(settings["optimizer"])
     del settings["default_lr"]
     settings["working_dir"] = str(Path.cwd())
     schedule, optimizer = settings["schedule"]["name"], settings["optimizer"]["name"]
@@ -61,6 +58,15 @@ def training_settings(config: DictConfig) -> Settings:
     except InputError as error:  # a controller checks its own arguments, and names them first
         raise InputError(f"controller.{error}") from None
     return settings
+
+
+def _settle_rate(node: Settings) -> None:
+    """Only pilots need the usual rate, to start from."""
+    if node["lr"] == "budget" and node["name"] != "muon":
+        node["lr"] = "auto"  # only Muon's steps have a length that is known
+    if node["lr"] != "auto":
+        usual = node.pop("usual_lr")
+        node["lr"] = usual if node["lr"] == "usual" else node["lr"]
 
 
 def _is_range(pair: object) -> bool:

@@ -9,7 +9,7 @@ FACTOR = 3.0  # between neighbouring rates
 MOST_PILOTS = 6  # that run to their end
 MOST_ATTEMPTS = 24
 LONG_RUN = 0.6  # a whole run's best rate, over a pilot's
-LEAST_STEPS = 8  # in a pilot
+LEAST_STEPS, MOST_STEPS = 8, 2000  # in a pilot
 
 
 class Search(NamedTuple):

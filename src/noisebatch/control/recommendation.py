@@ -14,21 +14,20 @@ SMALLEST_BATCH = 8
 
 
 class Recommendation(NamedTuple):
-    """A fixed batch, the range in which others do about as well, and the peak rate for `batch`.
-
-    Attributes:
-        is_carried: the rate is only the user's own, scaled to the batch.
-    """
+    """A fixed batch, the range in which others do about as well, and the peak rate for `batch`."""
 
     batch: int
     low: int
     high: int
     lr: float | None
-    is_carried: bool = True
 
     def __str__(self) -> str:
+        return self.describe(is_carried=True)
+
+    def describe(self, is_carried: bool) -> str:
+        """`is_carried`: the rate is only the user's own, scaled to the batch."""
         rate = "" if self.lr is None else f" with lr {self.lr:g}"
-        rate += " (yours, scaled and not tested)" if rate and self.is_carried else ""
+        rate += " (yours, scaled and not tested)" if rate and is_carried else ""
         return f"batch {self.batch}{rate}; {self.low} to {self.high} should do about as well"
 
 

@@ -1,5 +1,6 @@
 """AdamW for the application. It has no proximal step, so the penalty joins the gradient."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,8 +17,13 @@ def set_second_beta(optimizer: torch.optim.Optimizer, group: Group, beta: float)
     for state in filter(None, map(optimizer.state.get, group["params"])):
         if "exp_avg_sq" in state:
             steps = torch.as_tensor(state["step"]).clamp(min=1)
-            state["exp_avg_sq"].mul_((1 - beta**steps) / (1 - before**steps))
+            state["exp_avg_sq"].mul_(_warmed(beta, steps) / _warmed(before, steps))
     group["betas"] = (group["betas"][0], beta)
+
+
+def _warmed(beta: float, steps: torch.Tensor) -> torch.Tensor:
+    """1 − βᵗ, with its digits."""
+    return -torch.expm1(steps * math.log(max(beta, 1e-30)))
 
 
 class AdamLike(GradientOptimizer):

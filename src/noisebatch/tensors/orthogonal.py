@@ -36,7 +36,7 @@ def orthogonalized(matrix: Tensor, block: int | None = None) -> Tensor:
             gram = factor @ gram @ factor
             factor = _factor(gram)
             total = factor @ total
-        evened = (total * sizes.rsqrt()) @ parts
+        evened: Tensor = (total * sizes.rsqrt()) @ parts
     return evened.flatten(0, 1)[:height].to(matrix.dtype)
 
 

@@ -75,8 +75,11 @@ class Budget:
         part = max(amounts[unit] / limit for unit, limit in self.limits.items())
         return float(min(1.0, part, spent.steps / self.least_steps if self.least_steps else 1))
 
-    def part(self, share: float, least_steps: int) -> Budget:
-        return Budget({unit: share * limit for unit, limit in self.limits.items()}, least_steps)
+    def part(self, share: float, least_steps: int, most_steps: int) -> Budget:
+        limits = {unit: share * limit for unit, limit in self.limits.items()}
+        return Budget(
+            limits | {"steps": min(limits.get("steps", math.inf), most_steps)}, least_steps
+        )
 
     def less_seconds(self, seconds: float) -> Budget:
         """What pilots leave of it, which is never less than `LEAST_LEFT`."""

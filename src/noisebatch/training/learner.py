@@ -1,5 +1,6 @@
 """The LightningModule. `training_step` is the method: split, measure, step, resize."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
@@ -63,6 +64,7 @@ class Learner(LightningModule):
         self.automatic_optimization = False
         self.model, self.task, self.resizer, self.data = model, task, resizer, resizer.data
         self.optimizer, self.rate, self.clip = optimizer, rate, clip
+        self._first_state = copy.deepcopy(optimizer.state)  # as yet of no parameter
         self.pilots: dict[str, Any] | None = None
         self.task_modules = nn.ModuleList(task.modules)  # so that they follow the device and type
         self.average = AveragedModel(model, use_buffers=True) if average else None
@@ -125,6 +127,7 @@ class Learner(LightningModule):
     def start_again_from(self, weights: dict[str, Any]) -> None:
         self.load_state_dict(weights)
         self.optimizer.state.clear()
+        self.optimizer.state.update(copy.deepcopy(self._first_state))
         self.zero_grad()
 
     def _message(self, loss: Tensor) -> StepMessage:

@@ -117,7 +117,16 @@ class Run(Callback):
             write_json(self.folder.data_spec, {"format": FORMAT, **spec})
             self.folder.write_config(self.settings, self.overrides)
         if self.settings["optimizer"]["lr"] == "auto" and not self.resuming:
+            self._choose_rate()
+
+    def _choose_rate(self) -> None:
+        try:
             choose_rate(self.learner, self.settings["optimizer"]["usual_lr"])
+        except Stopped as stop:
+            reason = f"stopped by {signal.Signals(stop.signal).name} {stop.message}"
+            self._write_summary("interrupted", reason)
+            message = f"{reason}; continue with {self.folder.resume_command}"
+            raise Stopped(message, stop.signal) from None
 
     def _fit_new_head(self) -> None:
         if not self.settings["model"]["pretrained"] or self.settings["init_from"] is not None:

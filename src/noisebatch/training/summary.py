@@ -82,8 +82,7 @@ def _recommendation(recorder: Recorder, verdict: Verdict | None) -> Recommendati
     """A run that failed has measured only its own failure."""
     if verdict is not None and verdict.has_failed:
         return None
-    advised = recorder.learner.resizer.decider.recommend(_peak_rate(recorder.learner))
-    return advised and advised._replace(is_carried=_source_of_rate(recorder) == "given")
+    return recorder.learner.resizer.decider.recommend(_peak_rate(recorder.learner))
 
 
 @cache
@@ -141,7 +140,7 @@ def closing_lines(recorder: Recorder) -> list[str]:
     if (verdict := recorder.verdict) is not None and verdict.reason:
         lines.append(f"Outcome:     {verdict.outcome.replace('_', ' ')}: {verdict.reason}.")
     if (advised := _recommendation(recorder, verdict)) is not None:
-        lines.append(f"Recommended: {advised}")
+        lines.append(f"Recommended: {advised.describe(_source_of_rate(recorder) == 'given')}")
     elif verdict is not None and verdict.has_failed:
         lines.append("Recommended: nothing, since the run failed")
     else:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from noisebatch.control.auto import FEWEST_STEPS, best_batch, step_costs
 from noisebatch.control.coupling import rate_gain, takes_normalized_steps
-from noisebatch.control.rate_search import LEAST_STEPS, PILOT_SHARE, search_rate
+from noisebatch.control.rate_search import LEAST_STEPS, MOST_STEPS, PILOT_SHARE, search_rate
 from noisebatch.control.recommendation import round_batch
 from noisebatch.errors import POSITIVE, Diverged, InputError, whole_from
 from noisebatch.formats.files import transient_bar
@@ -84,7 +84,7 @@ def advise(
             return batch
 
         tried, scales = batch_for(LIKELY_NOISE_SCALE), {}
-        length = max(round(PILOT_SHARE * steps_at(tried)), LEAST_STEPS)
+        length = min(max(round(PILOT_SHARE * steps_at(tried)), LEAST_STEPS), MOST_STEPS)
 
         def loss_at(rate: float) -> float:
             loss, scales[rate] = job.pilot(tried, rate, length)

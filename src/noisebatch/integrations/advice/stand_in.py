@@ -1,12 +1,13 @@
 """A copy of someone's model, with their loss, data and optimizer, for pilots to train."""
 
 import copy
+import inspect
 import itertools
 import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,17 +55,16 @@ class StandIn:
         make, model = self._make_optimizer, self._model
         if make is None and hasattr(model, "configure_optimizers"):
             return _only_optimizer(model.configure_optimizers())  # type: ignore[operator]
-        make = make or torch.optim.AdamW
-        if isinstance(make, Optimizer) or not callable(make):
+        kind: Any = make or torch.optim.AdamW
+        if isinstance(kind, Optimizer) or not callable(kind):
             raise InputError(
                 "optimizer must make one, as torch.optim.AdamW or a partial of it does"
             )
-        takes_model = getattr(make, "func", make) is Muon
+        takes_model = getattr(kind, "func", kind) is Muon
         given = model if takes_model else [p for p in model.parameters() if p.requires_grad]
-        try:
-            return make(given)  # type: ignore[no-any-return]
-        except TypeError:
-            return make(given, lr=0.01)  # type: ignore[no-any-return]
+        rate = inspect.signature(kind).parameters.get("lr")
+        needs_rate = rate is not None and rate.default is rate.empty
+        return cast(Optimizer, kind(given, lr=0.01) if needs_rate else kind(given))
 
     def seconds_for(self, batch: int) -> float:
         """Of the fastest of a few steps, loading included."""
@@ -149,7 +149,7 @@ class StandIn:
         elif hasattr(model, "training_step"):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*self.log")  # there is no Trainer to log to
-                takes_index = model.training_step.__code__.co_argcount > 2
+                takes_index = len(inspect.signature(model.training_step).parameters) > 1
                 result = model.training_step(batch, *[0] * takes_index)
         elif isinstance(batch, Mapping):
             result = model(**batch)

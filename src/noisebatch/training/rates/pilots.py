@@ -11,6 +11,7 @@ from dataclasses import replace
 from noisebatch.control import Decider, FixedController
 from noisebatch.control.rate_search import (
     LEAST_STEPS,
+    MOST_STEPS,
     PILOT_SHARE,
     examples_to_judge,
     has_blown_up,
@@ -53,7 +54,7 @@ class _Pilots:
 
     def __init__(self, learner: Learner) -> None:
         self._learner, self.spent = learner, 0
-        self._budget = learner.budget.part(PILOT_SHARE, LEAST_STEPS)
+        self._budget = learner.budget.part(PILOT_SHARE, LEAST_STEPS, MOST_STEPS)
         self._weights = copy.deepcopy(learner.state_dict())
         self._precision = learner.trainer.precision_plugin
         self._loss_scale = self._precision.state_dict()
@@ -81,7 +82,7 @@ class _Pilots:
                 step = learner.training_step(data.transfer_batch_to_device(data.draw()))["step"]
             numbers = step.message.receive()
             if numbers.stop_signal:
-                raise Stopped("stopped while trying rates; start again", numbers.stop_signal)
+                raise Stopped("while trying rates", numbers.stop_signal)
             learner.spend(seconds=numbers.seconds)
             yield numbers.loss
             if has_blown_up(numbers.loss, first := numbers.loss if first is None else first):
