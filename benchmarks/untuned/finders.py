@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import time
+from pathlib import Path
 
 import prodigyopt
 import torch
@@ -45,7 +46,7 @@ class Module(LightningModule):
         super().__init__()
         with tempfile.TemporaryDirectory() as folder:
             run(*job.settings, *str(cell).split(), "budget.steps=1", folder=folder)
-            settings = RunFolder(folder).read_config()
+            settings = RunFolder(Path(folder)).read_config()
         splits = build_splits(settings, None)
         self.model, self.task = (
             model_to_train(settings, splits, None),

@@ -11,7 +11,8 @@ import pytest
 from support.runs import Outcome
 
 SWEEP = (
-    "-m default_lr=usual data=custom data._target_=own.Plane data.workers=1 model=mlp model.widths=[8] device=cpu "
+    "-m default_lr=usual "
+    "data=custom data._target_=own.Plane data.workers=1 model=mlp model.widths=[8] device=cpu "
     "budget.steps=30"
 )
 COMMAND = [sys.executable, "-m", "noisebatch.train", *SWEEP.split()]

@@ -11,7 +11,8 @@ from filelock import FileLock
 from support.runs import Outcome
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-COMMON = "default_lr=usual loss._target_=own.SignallingLoss budget.steps=40 checkpoint.every_steps=7 controller.C=16"
+COMMON = "loss._target_=own.SignallingLoss budget.steps=40 checkpoint.every_steps=7 controller.C=16"
+COMMON += " default_lr=usual"
 DIGITS = (
     f"{COMMON} +loss.classify=true model.widths=[4] model.dropout=0.2 data.crop=1 data.flip=true "
     "optimizer=adamw schedule=cosine"

@@ -8,7 +8,8 @@ PILOT_SHARE = 0.06  # of the run's budget
 FACTOR = 3.0  # between neighbouring rates
 MOST_PILOTS = 6  # that run to their end
 MOST_ATTEMPTS = 24
-LONG_RUN = 0.6  # a whole run's best rate, over a pilot's
+# A whole run's best rate over a pilot's, for steps like Adam's. Stability bounds SGD's in both.
+LONG_RUN = 0.6
 LEAST_STEPS, MOST_STEPS = 8, 2000  # in a pilot
 
 
@@ -29,7 +30,7 @@ def has_blown_up(loss: float, first: float) -> bool:
     return not loss <= first + 100 * abs(first)
 
 
-def search_rate(loss_at: Callable[[float], float], start: float) -> Search | None:
+def search_rate(loss_at: Callable[[float], float], start: float, normalized: bool) -> Search | None:
     """Walk downhill from `start` until the best rate has a worse one on both sides.
 
     Returns None if every pilot blew up.
@@ -43,7 +44,7 @@ def search_rate(loss_at: Callable[[float], float], start: float) -> Search | Non
     best = min(losses, key=lambda level: (losses[level], level))
     if math.isinf(losses[best]):
         return None
-    rate = LONG_RUN * start * FACTOR ** (best + _offset(losses, best))
+    rate = (LONG_RUN if normalized else 1) * start * FACTOR ** (best + _offset(losses, best))
     return Search(float(f"{rate:.2g}"), {start * FACTOR**k: losses[k] for k in sorted(losses)})
 
 

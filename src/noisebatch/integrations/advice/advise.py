@@ -20,6 +20,7 @@ from noisebatch.tensors.random_streams import random_streams_restored
 
 SMALLEST, TIMED = 16, 64
 LIKELY_NOISE_SCALE = 500  # until a pilot has measured it
+GROWTH = 4  # a run's noise scale over a pilot's, which sees only its start
 SGD_START = 0.03  # torch's own default is far too low to start from
 
 
@@ -92,12 +93,13 @@ def advise(
             return loss
 
         start = max(float(group["lr"]) for group in own.param_groups)
-        found = search_rate(loss_at, (start or 1e-3) if normalized else max(start, SGD_START))
+        start = (start or 1e-3) if normalized else max(start, SGD_START)
+        found = search_rate(loss_at, start, normalized)
     if found is None:
         raise Diverged("every pilot blew up, down to the smallest rate; check the data and loss")
     measured = scales[min(found.losses, key=found.losses.__getitem__)]
     # Where noise drowns the signal, all that is known is that the scale is above the pilot's reach.
-    scale = min(measured, tried * length) if not math.isnan(measured) else LIKELY_NOISE_SCALE
+    scale = LIKELY_NOISE_SCALE if math.isnan(measured) else GROWTH * min(measured, tried * length)
     batch = batch_for(scale)
     lr = float(f"{found.rate * rate_gain('noise', tried, batch, scale, normalized):.2g}")
     took = time.perf_counter() - began

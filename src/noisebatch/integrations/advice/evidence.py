@@ -12,7 +12,7 @@ class Advice:
     """A batch and its peak rate, for a warm-up of 5% and then a linear decay to zero.
 
     Attributes:
-        noise_scale: in the second half of the best pilot.
+        noise_scale: the one that the run is expected to have, from the best pilot.
         step_cost: a step's fixed time, over the time for one example.
         pilots: each one's held-out loss by its rate, at `pilot_batch`. Infinite if it blew up.
         seconds: what the advice took.
@@ -51,9 +51,9 @@ class Advice:
         batches.plot(sizes, [each / min(times) for each in times], label="predicted")
         batches.axvline(self.batch, c="C1", label=f"advised: {self.batch}")
         batches.set(xscale="log", xlabel="Batch (log scale)", ylabel="Time, over the shortest")
-        batches.set_title(f"Noise scale {self.noise_scale:,.0f}")
+        batches.set_title(f"Expected noise scale {self.noise_scale:,.0f}")
         for axes in (rates, batches):
-            axes.legend(frameon=False)
+            axes.legend(loc="upper center", framealpha=1)
             axes.grid(alpha=0.25)
         if path is not None:
             figure.savefig(path, dpi=120)

@@ -37,7 +37,7 @@ def choose_rate(learner: Learner, start: float) -> None:
             bar.update()
             return pilots.loss_at(rate)
 
-        found = search_rate(loss_at, start)
+        found = search_rate(loss_at, start, learner.resizer.decider.job.normalized)
     if found is None:
         raise Diverged("every pilot blew up, down to the smallest rate")
     seconds = learner.data.ranks.largest(time.perf_counter() - began)
