@@ -30,7 +30,7 @@ study: $(INSTALLED)
 rates: $(INSTALLED)
 	$(BIN)/python benchmarks/convergence/draw.py
 
-# About three hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
+# About eight hours on two cores. LIBSVM is a folder with a9a.bz2, w8a.bz2, news20.bz2 and
 # heart_scale. FASHION holds Fashion-MNIST's four IDX archives, as Debian's package does.
 FASHION ?= /usr/share/datasets/fashion-mnist
 BENCH = $(BIN)/python benchmarks
@@ -59,6 +59,7 @@ bench: $(INSTALLED)
 	$(BENCH)/controllers.py $(OUT)/controllers --fashion "$(FASHION)" $(if $(DATA),--cifar10 $(CIFAR))
 	cp $(OUT)/controllers/controllers.png docs/figures/
 	$(BENCH)/adam_geometry.py $(OUT)/controllers/mlp/final/fixed_64_0 $(OUT)/controllers/mlp/final/fixed_256_0
+	PYTHONPATH=benchmarks $(BIN)/python -m untuned.compare --cifar10=$(CIFAR) --fashion="$(FASHION)" $(OUT)/untuned
 	$(BENCH)/efficient.py $(OUT)/efficient $(CIFAR)
 	$(BENCH)/optimizers.py $(OUT)/optimizers "$(FASHION)"
 	$(BENCH)/convex.py "$(LIBSVM)/a9a.bz2"

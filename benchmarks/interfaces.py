@@ -79,7 +79,7 @@ def copies(run, root, count, steps):
 
 def commands(work):
     one_step, sweep = f"{TRAIN} budget.steps=1", f"{TRAIN} budget.steps=100 controller.C=16"
-    opening = f"{one_step} data.val_fraction=0.001 data.test_fraction=0"
+    opening = f"{one_step} default_lr=usual data.val_fraction=0.001 data.test_fraction=0"
     (work / "bare.py").write_text("import lightning")
     yield "`--help`", "noisebatch.train --help"
     yield "A config error", "noisebatch.train controller.C=-1"

@@ -32,6 +32,7 @@ def step_seconds(path, batch, choice):
     with tempfile.TemporaryDirectory() as folder:
         run(
             *cifar10_settings(path),
+            "default_lr=usual",
             *COMMON.split(),
             *sizes,
             choice,

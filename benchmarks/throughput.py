@@ -38,6 +38,7 @@ def noisebatch_rate(path, device, size):
         *cifar10_settings(path),
         f"device={device}",
         "controller=fixed",
+        "default_lr=usual",
         f"controller.batch_size={size}",
         f"budget.steps={STEPS[device][size]}",
         "data.val_fraction=0",

@@ -69,6 +69,7 @@ def main(formats):
                     pool.submit(write, rows, path := Path(work, f"rows.{suffix}")).result()
                 data = "data=svmlight" if suffix == "svm" else "data=table data.target=y"
                 settings = f"{data} data.path={path.name} budget.steps=1 hydra.run.dir=run"
+                settings += " default_lr=usual"
                 load = cost_of(work, f"noisebatch.train {settings}")
                 predict = cost_of(work, f"noisebatch.predict run {path.name} --out out.csv")
                 size = path.stat().st_size / 1e6

@@ -86,6 +86,8 @@ def _diamonds(out):
 
 def _few_photos(out, cifar10):
     """Enough to tune on, and few enough to judge in seconds."""
+    if not cifar10:
+        raise SystemExit("give --cifar10, a folder with train/CLASS/IMAGE and test/CLASS/IMAGE")
     for split, count in (("train", 600), ("test", 200)):
         for kind in Path(cifar10, split).iterdir():
             if not (folder := out / "photos" / split / kind.name).exists():

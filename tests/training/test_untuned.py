@@ -111,6 +111,19 @@ def test_the_batch_follows_the_measured_cost_which_repeats_the_run(cost):
     assert sizes(CostController(step_cost=measured), lambda _: 1.0)[0] == found
 
 
+def test_a_first_loss_near_zero_makes_no_rise_a_blow_up(train):
+    settings = f"{PLANE} optimizer.lr=auto loss._target_=own.QuietStart budget.steps=60"
+    summary = train(settings).summary
+    assert summary["outcome"] == "learned" and summary["backed_off_at"] == []
+
+
+def test_two_ranks_choose_the_rate_of_one_process(train):
+    settings = f"{PLANE} optimizer=muon controller=fixed budget.steps=20 device.precision=64"
+    ranks, alone = train(f"{settings} device=ddp device.accelerator=cpu"), train(settings)
+    assert ranks.summary["peak_lr"] == alone.summary["peak_lr"]
+    assert ranks.summary["test_loss"] == pytest.approx(alone.summary["test_loss"], rel=1e-5)
+
+
 def test_a_signal_stops_the_pilots(train, monkeypatch):
     monkeypatch.setenv("SEND", "SIGTERM:5")
     run = train(f"{PLANE} optimizer.lr=auto loss._target_=own.SignallingLoss", fails=True)

@@ -259,3 +259,15 @@ class BrittleLoss(SignallingLoss):
         if is_due:
             os.environ["FAILED"] = "yes"
         return super().forward(outputs, targets) * (torch.nan if is_due else 1)
+
+
+class QuietStart(nn.MSELoss):
+    """Is small, and in its first call nearly zero, as a trained model's may be."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, outputs, targets):
+        self.calls += torch.is_grad_enabled()
+        return super().forward(outputs, targets) * (1e-6 if self.calls == 1 else 0.1)

@@ -25,9 +25,14 @@ def examples_to_judge(trained: int) -> int:
     return min(max(trained // 2, 128), 4096)
 
 
+def loss_unit(first: float) -> float:
+    """The size against which a rise counts. A trained model's first loss may be nearly zero."""
+    return max(abs(first), 1)
+
+
 def has_blown_up(loss: float, first: float) -> bool:
     """Whether a pilot is not worth finishing."""
-    return not loss <= first + 100 * abs(first)
+    return not loss <= first + 100 * loss_unit(first)
 
 
 def search_rate(loss_at: Callable[[float], float], start: float, normalized: bool) -> Search | None:

@@ -96,7 +96,7 @@ class StandIn:
         return self._held_out_loss(examples_to_judge(batch * steps), batch), decider.noise_scale
 
     def _start(self) -> Optimizer:
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         self._model.load_state_dict(self._source.state_dict())
         self._model.train()
         if self._source.training:  # the parts that were put in evaluation mode stay so

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from noisebatch.control.rate_search import loss_unit
 from noisebatch.data.module import ResizableData
 from noisebatch.errors import STOP_SIGNALS
 from noisebatch.formats.migrations import FORMAT, current_checkpoint
@@ -70,7 +71,7 @@ class Checkpointer(Callback):
             self.signal, trainer.should_stop = signal.Signals(number), True
         if trainer.should_stop or recorder.learner.spent.steps % self.every_steps == 0:
             recorder.catch_up()
-            healthy = recorder.row["loss"] <= BLOW_UP * max(abs(recorder.first_loss or 0), 1)
+            healthy = recorder.row["loss"] <= BLOW_UP * loss_unit(recorder.first_loss or 0)
             if trainer.should_stop or healthy:
                 self._save(trainer)
 

@@ -4,6 +4,7 @@ import logging
 import math
 from typing import Any
 
+from noisebatch.control.rate_search import loss_unit
 from noisebatch.errors import Diverged
 from noisebatch.training.learner import Learner
 from noisebatch.training.model.best import copy_of_weights
@@ -41,7 +42,7 @@ class Fallback:
             return
         if self.returns and step == self.returns[-1] + 1:
             self._high_steps = 0
-        is_high = first is not None and loss > first + HIGH * abs(first)
+        is_high = first is not None and loss > first + HIGH * loss_unit(first)
         self._high_steps = self._high_steps + 1 if is_high else 0
         if not math.isfinite(loss):
             self.recover(f"the loss is {loss} at step {step}")

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from noisebatch.control.rate_search import loss_unit
+
 PARTS = 10  # of the budget
 FEWEST_STEPS = 5  # in a part that is to be judged
-GIVEN_BACK, STANDARD_ERRORS = 0.4, 4.0
+GIVEN_BACK, LEAST_WON, STANDARD_ERRORS = 0.4, 0.25, 4.0
 OVERFIT, OVERFIT_OF_FIRST = 0.1, 0.02  # of the lowest validation loss, and of the first loss
 
 
@@ -34,7 +36,7 @@ class Trend:
         if not parts:
             return None
         (lowest, own_error), (last, error) = min(parts), parts[-1]
-        won = max(first_loss, parts[0][0]) - lowest
+        won = max(max(first_loss, parts[0][0]) - lowest, LEAST_WON * loss_unit(first_loss))
         is_sure = last - lowest > STANDARD_ERRORS * math.hypot(own_error, error)
         return (lowest, last) if is_sure and last - lowest > GIVEN_BACK * won else None
 

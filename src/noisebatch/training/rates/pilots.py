@@ -95,7 +95,8 @@ class _Pilots:
         try:
             with (
                 random_streams_restored(),
-                state_restored(learner),
+                state_restored(learner.model),
+                state_restored(learner.task_modules),
                 learner.trying(rate, self._fresh_resizer()),
             ):
                 yield
