@@ -114,7 +114,7 @@ def jobs(out, cifar10_path, fashion_path):
         Job("cnn", [*cifar10, "model=cnn"], 15, out, is_tuned_on=True),
         Job("transformer", text, 15, out, 16, 6e-3, by_loss=True, is_tuned_on=True),
         Job("resnet", [*cifar10, "model=resnet"], 15, out, 32, 8e-3),
-        Job("table", table, 15, out, 256, by_loss=True),
+        Job("table", table, 15, out, 256, by_loss=True, is_tuned_on=True),
         Job("fine-tuning", photos, 30, out, 32, 3e-4),
         Job("deep mlp", deep, 45, out, 256),
         Job("wide transformer", wide, 45, out, 8, 1e-3, by_loss=True),

@@ -60,8 +60,10 @@ def test_unscaled_data_learns_with_no_rate_given(choice, train):
 def test_the_rate_and_the_decay_follow_the_budget(train):
     settings = f"{PLANE} experiment=auto controller=fixed controller.batch_size=32"
     short, long = (train(f"{settings} budget.steps={steps}") for steps in (50, 400))
-    assert max(short.column("lr")) == pytest.approx(1.7 / math.sqrt(500), rel=0.02)
-    assert max(long.column("lr")) == pytest.approx(1.7 / math.sqrt(850), rel=0.02)
+    assert max(short.column("lr")) == pytest.approx(
+        1.7 / math.sqrt(500 * 5 / 4), rel=0.02
+    )  # 5 epochs
+    assert max(long.column("lr")) == pytest.approx(1.7 / math.sqrt(850 * 9), rel=0.02)
     assert long.summary["recommended_lr_from"] == "budget" and "from the budget" in long.stdout
 
 

@@ -106,7 +106,7 @@ def _rate(settings: Settings, model: nn.Module, splits: Splits, optimizer: Any, 
         )
     budget = Budget.of(settings["budget"], splits.train.size)
     schedule, decays = build(settings, "schedule"), node.get("weight_decay") == "budget"
-    rate = Rate(lr, schedule, budget, optimizer, problem, least, decays)
+    rate = Rate(lr, schedule, budget, optimizer, problem, least, splits.train.size, decays)
     rate.apply(Spent(), least)  # a schedule that lacks a constant says so now
     return rate
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from noisebatch.optim.base import GradientOptimizer
 from noisebatch.training.budget import Budget, Spent
 from noisebatch.training.rates.convex import ConvexProblem
-from noisebatch.training.rates.recipe import budget_decay, budget_rate
+from noisebatch.training.rates.recipe import Length, budget_decay, budget_rate
 from noisebatch.training.rates.schedules import ScheduleInput
 
 
@@ -27,6 +27,7 @@ class Rate:
     optimizer: GradientOptimizer
     problem: ConvexProblem | None
     smallest_batch: int
+    population: int | None = None
     decays_by_budget: bool = False
     factor: float = 1.0
 
@@ -35,7 +36,7 @@ class Rate:
             assert self.problem is not None
             return self.optimizer.safe_rate(self.problem.smoothness, batch, self.smallest_batch)
         if isinstance(self.lr, str):
-            return self.factor * budget_rate(self.budget.likely_steps(spent, batch, step_cost))
+            return self.factor * budget_rate(self._length(spent, batch, step_cost))
         return self.factor * self.lr * gain
 
     def apply(
@@ -56,6 +57,10 @@ class Rate:
         # A batch that was cut short gives its examples no more weight than the others.
         self.optimizer.set_rate(rate := self.schedule(now) * cut)
         if self.decays_by_budget:
-            steps = self.budget.likely_steps(spent, batch, step_cost)
-            self.optimizer.set_weight_decay(budget_decay(steps, peak / self.factor))
+            length = self._length(spent, batch, step_cost)
+            self.optimizer.set_weight_decay(budget_decay(length, peak / self.factor))
         return rate
+
+    def _length(self, spent: Spent, batch: int, step_cost: float | None) -> Length:
+        steps = self.budget.likely_steps(spent, batch, step_cost)
+        return Length(steps, steps * batch / self.population if self.population else 0)
