@@ -72,7 +72,7 @@ def test_a_trained_start_is_tuned_by_pilots(start, train):
     settings = f"{PLANE} model._target_=own.trained_net"
     if start == "init_from":
         settings = f"init_from={train(f'{PLANE} {AUTO} budget.steps=20').folder}"
-    run = train(f"{settings} experiment=auto budget.steps=20")
+    run = train(f"{settings} experiment=auto budget.steps=90")
     assert "trained already" in run.stdout and stored(run)["optimizer"]["name"] == "adamw"
     assert run.summary["recommended_lr_from"] == "pilots"
 

@@ -8,16 +8,23 @@ PILOT_SHARE = 0.06  # of the run's budget
 FACTOR = 3.0  # between neighbouring rates
 MOST_PILOTS = 6  # that run to their end
 MOST_ATTEMPTS = 24
-# A whole run's best rate over a pilot's, for steps like Adam's. Stability bounds SGD's in both.
-LONG_RUN = 0.6
+# For steps like Adam's: a whole run's best rate over a pilot's. A longer run wants a lower one, but
+# a pilot of a few steps has no room to warm up, and so prefers one that is too low.
+LONG_RUN, AFTER_FEWEST_STEPS, STEPS_TO_WARM_UP = 0.6, 2.0, 20
 LEAST_STEPS, MOST_STEPS = 8, 2000  # in a pilot
 
 
 class Search(NamedTuple):
-    """The rate for the whole run, and each pilot's loss by its rate, infinite if it blew up."""
+    """The pilots' best rate, and each one's loss by its rate, which is infinite if it blew up."""
 
-    rate: float
+    best: float
     losses: dict[float, float]
+
+    def for_whole_run(self, pilot_steps: int, normalized: bool) -> float:
+        """SGD's rate is bound by stability, in a run as in a pilot."""
+        short = max(STEPS_TO_WARM_UP - pilot_steps, 0) / (STEPS_TO_WARM_UP - LEAST_STEPS)
+        factor = LONG_RUN + (AFTER_FEWEST_STEPS - LONG_RUN) * short if normalized else 1
+        return float(f"{factor * self.best:.2g}")
 
 
 def examples_to_judge(trained: int) -> int:
@@ -35,7 +42,7 @@ def has_blown_up(loss: float, first: float) -> bool:
     return not loss <= first + 100 * loss_unit(first)
 
 
-def search_rate(loss_at: Callable[[float], float], start: float, normalized: bool) -> Search | None:
+def search_rate(loss_at: Callable[[float], float], start: float) -> Search | None:
     """Walk downhill from `start` until the best rate has a worse one on both sides.
 
     Returns None if every pilot blew up.
@@ -49,8 +56,8 @@ def search_rate(loss_at: Callable[[float], float], start: float, normalized: boo
     best = min(losses, key=lambda level: (losses[level], level))
     if math.isinf(losses[best]):
         return None
-    rate = (LONG_RUN if normalized else 1) * start * FACTOR ** (best + _offset(losses, best))
-    return Search(float(f"{rate:.2g}"), {start * FACTOR**k: losses[k] for k in sorted(losses)})
+    rate = start * FACTOR ** (best + _offset(losses, best))
+    return Search(rate, {start * FACTOR**k: losses[k] for k in sorted(losses)})
 
 
 def _next_level(losses: dict[int, float]) -> int | None:

@@ -94,14 +94,15 @@ def advise(
 
         start = max(float(group["lr"]) for group in own.param_groups)
         start = (start or 1e-3) if normalized else max(start, SGD_START)
-        found = search_rate(loss_at, start, normalized)
+        found = search_rate(loss_at, start)
     if found is None:
         raise Diverged("every pilot blew up, down to the smallest rate; check the data and loss")
     measured = scales[min(found.losses, key=found.losses.__getitem__)]
     # Where noise drowns the signal, all that is known is that the scale is above the pilot's reach.
     scale = LIKELY_NOISE_SCALE if math.isnan(measured) else GROWTH * min(measured, tried * length)
     batch = batch_for(scale)
-    lr = float(f"{found.rate * rate_gain('noise', tried, batch, scale, normalized):.2g}")
+    gain = rate_gain("noise", tried, batch, scale, normalized)
+    lr = float(f"{gain * found.for_whole_run(length, normalized):.2g}")
     took = time.perf_counter() - began
     share = took / (steps_at(batch) * seconds_of(batch))
     return Advice(batch, lr, scale, cost, tried, found.losses, took, share)

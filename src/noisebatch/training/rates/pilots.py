@@ -37,12 +37,13 @@ def choose_rate(learner: Learner, start: float) -> None:
             bar.update()
             return pilots.loss_at(rate)
 
-        found = search_rate(loss_at, start, learner.resizer.decider.job.normalized)
+        found = search_rate(loss_at, start)
     if found is None:
         raise Diverged("every pilot blew up, down to the smallest rate")
     seconds = learner.data.ranks.largest(time.perf_counter() - began)
     losses = [[rate, loss if math.isfinite(loss) else None] for rate, loss in found.losses.items()]
-    learner.adopt(found.rate, {"seconds": seconds, "grad_evals": pilots.spent, "losses": losses})
+    lr = found.for_whole_run(pilots.steps, learner.resizer.decider.job.normalized)
+    learner.adopt(lr, {"seconds": seconds, "grad_evals": pilots.spent, "losses": losses})
 
 
 class _Pilots:
@@ -50,10 +51,11 @@ class _Pilots:
 
     Attributes:
         spent: the gradients that they have computed.
+        steps: in the latest that came to its end.
     """
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self.spent = learner, 0
+        self._learner, self.spent, self.steps = learner, 0, 0
         self._budget = learner.budget.part(PILOT_SHARE, LEAST_STEPS, MOST_STEPS)
         self._weights = copy.deepcopy(learner.state_dict())
         self._precision = learner.trainer.precision_plugin
@@ -67,6 +69,7 @@ class _Pilots:
             self.spent += learner.spent.grad_evals
             if has_blown_up(losses[-1], losses[0]):
                 return math.inf
+            self.steps = len(losses)
             if "seconds" in budget.limits:
                 self._budget = Budget({"steps": len(losses)})
             with learner.output():

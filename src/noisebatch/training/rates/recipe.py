@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from noisebatch.config.build import Settings
+from noisebatch.control import CostController
 from noisebatch.tensors.spectra import looks_trained
 
 DISTANCE = 1.7  # R of SGD's rule R / √T, in units of the first weights
@@ -47,5 +48,9 @@ def for_trained_weights(settings: Settings, model: nn.Module) -> Settings:
     fixed = {"name": "fixed", "batch_size": TUNING_BATCH, "smoothing": None, "coupling": "none"}
     adam = {"name": "adamw", "lr": "auto", "usual_lr": 3e-4, "betas": [0.9, 0.999], "eps": 1e-8}
     adam |= {"weight_decay": 0.01, "half_life": "examples", "clip": settings["optimizer"]["clip"]}
-    is_ours = settings["controller"]["name"] == "cost"
-    return {"optimizer": adam} | ({"controller": fixed} if is_ours else {})
+    if settings["controller"]["name"] != "cost":
+        return {"optimizer": adam}
+    noise = settings["noise"] | {
+        "every": settings["noise"]["every"] or CostController.measure_every
+    }
+    return {"optimizer": adam, "controller": fixed, "noise": noise}
