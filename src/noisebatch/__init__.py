@@ -8,6 +8,8 @@ lazy from noisebatch.integrations.advice.advise import advise
 lazy from noisebatch.integrations.advice.evidence import Advice
 lazy from noisebatch.integrations.lightning.adaptive import AdaptiveBatch
 lazy from noisebatch.integrations.lightning.monitor import NoiseMonitor
+lazy from noisebatch.integrations.loop.adapt import adapt
+lazy from noisebatch.integrations.loop.watch import watch
 lazy from noisebatch.integrations.measure import measure_noise
 lazy from noisebatch.noise.reading import Reading
 lazy from noisebatch.noise.rules.custom import register_rule
@@ -18,8 +20,10 @@ __all__ = [
     "Advice",
     "NoiseMonitor",
     "Reading",
+    "adapt",
     "advise",
     "load_model",
     "measure_noise",
     "register_rule",
+    "watch",
 ]

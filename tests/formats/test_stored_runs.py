@@ -110,7 +110,10 @@ def test_an_options_file_is_named_as_the_option_is():
     [
         ("monitor", lambda: noisebatch.NoiseMonitor(4, every=1, smoothing=0.8, per_layer=True)),
         ("monitor", lambda: noisebatch.NoiseMonitor(4, every=1)),
-        ("adaptive", lambda: noisebatch.AdaptiveBatch(C=16, micro_batch=4)),
+        (
+            "adaptive",
+            lambda: noisebatch.AdaptiveBatch(16, micro_batch=4, coupling="none", join=False),
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:You're resuming")

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -275,7 +276,7 @@ class FineTuner(Classifier):
 @pytest.mark.filterwarnings("ignore:Checkpoint directory")
 def test_an_unmodified_fine_tuning_module(tmp_path):
     def train(ckpt_path=None):
-        module, noise = FineTuner(), AdaptiveBatch(every=1)
+        module, noise = FineTuner(), AdaptiveBatch(C=16)
         saver = ModelCheckpoint(tmp_path, save_top_k=-1)
         data = loader(4, 500, num_workers=2, sampler=torch.randperm(500).tolist())
         options = {"val": loader(100), "max_epochs": 3, "accumulate_grad_batches": 8}
@@ -316,11 +317,9 @@ def test_a_checkpoint_taken_while_steps_are_held_loses_no_gradient(tmp_path):
 def test_set_ups_that_cannot_be_made_right_are_refused():
     manual = Classifier()
     manual.automatic_optimization = False
-    fused = Classifier(optimizer=lambda p: torch.optim.AdamW(p, fused=True))
     for module, callbacks, options, advice in [
-        (manual, [NoiseMonitor()], {}, "measure_noise"),
+        (manual, [AdaptiveBatch()], {}, "use NoiseMonitor"),
         (Classifier(optimizer=torch.optim.LBFGS), [AdaptiveBatch()], {}, "another optimizer"),
-        (fused, [AdaptiveBatch()], {"plugins": fp16(2.0)}, "fused=False"),
         (Classifier(), [AdaptiveBatch(max_batch=4)], {}, "max_batch"),
         (Classifier(), [AdaptiveBatch(), NoiseMonitor()], {}, "one of"),
     ]:
@@ -341,4 +340,4 @@ def test_adaptive_batch_never_validates_the_same_weights_twice(accumulated):
     callbacks = (adaptive, readings, Validations())
     fit(Classifier(), loader(8), *callbacks, val=loader(64), num_sanity_val_steps=0, **options)
     assert len(set(losses)) == len(losses) == 12
-    assert max(readings.sizes) == 8 * (5 // accumulated * accumulated)
+    assert max(readings.sizes) == 8 * math.ceil(5 / accumulated) * accumulated

@@ -11,11 +11,7 @@ def test_measuring_takes_its_budget_whatever_it_costs(cost):
     pace = Pace()
     for step in range(5000):
         measured.append(pace.measuring)
-        for _ in range(2):  # accumulated batches, with a wait for data before each
-            now += 100
-            pace.resume(now)
-            now += 30 * (step == FIRST_READINGS) + (cost if measured[-1] else 1)  # it compiles
-            pace.pause(now)
+        now += 30 * (step == FIRST_READINGS) + (cost if measured[-1] else 1)  # it compiles
         pace.end_step(now)
     assert all(measured[:FIRST_READINGS])
     part = sum(measured[100:]) / len(measured[100:])
@@ -28,6 +24,5 @@ def test_a_job_of_tiny_steps_starts_with_many_readings():
     pace = Pace()
     for _ in range(100):
         assert pace.measuring
-        pace.resume(now)
         now += 0.002
         pace.end_step(now)

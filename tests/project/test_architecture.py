@@ -37,6 +37,7 @@ MAY_IMPORT = {
     "optim": TORCH | {"tensors", "theory"},
     "formats": {"numpy", "scipy", "sklearn", "pandas", "tqdm"},
     "integrations": CORE | {"formats", "torch", "lightning", "matplotlib"},
+    "hf": {"integrations", "torch", "transformers"},
     "config": HYDRA | {"control", "noise", "runs"},
     "runs": {"formats", "yaml", "filelock", "tensorboard", "tqdm"},
     "data": TORCH
@@ -99,7 +100,8 @@ def test_a_module_imports_only_what_its_part_may(module):
 
 def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = [*project["dependencies"], *project["optional-dependencies"]["timm"]]
+    extras = project["optional-dependencies"]
+    lines = [*project["dependencies"], *extras["timm"], *extras["hf"]]
     declared = {line.partition(">")[0] for line in lines}
     used = {name.partition(".")[0] for tree in TREES.values() for name in imports_in(tree)}
     distributions = packages_distributions()
@@ -148,7 +150,7 @@ def test_no_part_assigns_anothers_attributes():
     # These are how torch, Lightning, scikit-learn and logging are spoken to.
     theirs = {"grad", "data", "training", "running_mean", "running_var", "should_stop"}
     theirs |= {"apply", "__kwdefaults__", "fp32_precision", "_broadcast_sigterm_tensor"}
-    theirs |= {"n_features_in_", "array_api_support", "multi_class", "propagate"}
+    theirs |= {"n_features_in_", "array_api_support", "multi_class", "propagate", "callbacks"}
     assigned = [
         f"{module}: {ast.unparse(node)}"
         for module, tree in TREES.items()
@@ -166,12 +168,9 @@ def test_private_names_of_torch_are_in_one_file():
         for module, tree in TREES.items()
         for node in foreign_attributes(tree)
         if node.attr[0] == "_" and not node.attr.endswith("__") and node.attr not in public
-        if module != "noisebatch.tensors.private"
+        if not module.endswith(("tensors.private", "lightning.internals"))
     }
-    assert private == {
-        ("noisebatch.integrations.lightning.monitor", "_should_accumulate"),
-        ("noisebatch.training.cluster.strategy", "_broadcast_sigterm_tensor"),
-    }
+    assert private == {("noisebatch.training.cluster.strategy", "_broadcast_sigterm_tensor")}
 
 
 def test_folders_and_the_training_step_stay_small():

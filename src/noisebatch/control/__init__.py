@@ -12,4 +12,5 @@ from noisebatch.control.fixed import FixedController as FixedController
 from noisebatch.control.kalman import KalmanController as KalmanController
 from noisebatch.control.pid import PIDController as PIDController
 from noisebatch.control.raw import RawController as RawController
+from noisebatch.control.saving import SavingController as SavingController
 from noisebatch.control.variance import VarianceController as VarianceController

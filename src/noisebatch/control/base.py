@@ -39,12 +39,14 @@ class Observation(NamedTuple):
         noise_scale: the decider's estimate, which includes the reading. NaN while there is none.
         seconds: the step's time, which is known only while the controller `is_timing`.
         normalized: the optimizer divides by the gradient's size, as Adam does.
+        examples: those in the step, where they can be fewer than the controller asked for.
     """
 
     reading: Reading | None
     noise_scale: float
     seconds: float = math.nan
     normalized: bool = False
+    examples: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,7 @@ class Controller(ABC):
 
     measure_every: ClassVar[int] = 1
     halves_small_batches: ClassVar[bool] = True
+    couples_trials: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         whole_from(1).check(batch_size=self.batch_size, micro_batch=self.micro_batch)
@@ -87,6 +90,10 @@ class Controller(ABC):
         """The batch to draw next."""
         return round(state["size"])
 
+    def wants_reading(self, state: State, step: int) -> bool:
+        """Whether to measure this step, unless the user says how often."""
+        return step % self.measure_every == 0
+
     def is_timing(self, state: State) -> bool:
         """Whether the next step is a trial, whose time `update` needs."""
         return False
@@ -94,6 +101,10 @@ class Controller(ABC):
     def costs(self, state: State) -> dict[str, float]:
         """What the trials showed."""
         return {}
+
+    def is_futile(self, state: State) -> bool:
+        """Whether the trials showed that a larger batch would save next to no time."""
+        return False
 
     @property
     def probe_every(self) -> int:

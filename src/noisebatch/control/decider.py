@@ -30,6 +30,7 @@ class Decider:
         A_CONTROLLER.check(controller=controller)
         self.every = controller.measure_every if every is None else every
         whole_from(1).check(every=self.every)
+        self._is_every_given = every is not None
         self.controller, self.job, self.steps = controller, Job(), 0
         self.history = NoiseHistory()
         self._state, self._estimate = controller.start(), controller.first_estimate()
@@ -42,15 +43,17 @@ class Decider:
         self.job, self._peak_rate = job, max(self._peak_rate or 0, job.rate or 0) or None
 
     def rebound(self, controller: Controller, restart: bool) -> None:
-        """Go on with the same controller under other bounds; if `restart`, from its first size."""
+        """Go on with the same controller under other bounds; if `restart`, from its start."""
         self.controller = controller
         if restart:
-            self._state = self._state | {"size": controller.first_size}
+            self._state = controller.start()
 
     @property
     def measuring(self) -> bool:
         """Whether the next step is to be measured."""
-        return self.steps % self.every == 0
+        if self._is_every_given:
+            return self.steps % self.every == 0
+        return self.controller.wants_reading(self._state, self.steps)
 
     @property
     def probing(self) -> bool:
@@ -74,13 +77,16 @@ class Decider:
 
     def gain(self, batch_size: int) -> float:
         """The factor for the learning rate of a step on this batch."""
-        if self.timing:
+        if self.timing and not self.controller.couples_trials:
             return 1.0
         coupling, normalized = self.controller.coupling, self.job.normalized
         return rate_gain(coupling, self._rate_batch, batch_size, self.noise_scale, normalized)
 
     def update(
-        self, reading: Reading | None, slowest: Callable[[float], float] = float
+        self,
+        reading: Reading | None,
+        slowest: Callable[[float], float] = float,
+        examples: int | None = None,
     ) -> dict[str, float]:
         """End a step, whose reading is None if it was not measured. Returns the figures to log.
 
@@ -89,7 +95,7 @@ class Decider:
         figures = {} if reading is None else self._absorb(reading)
         before, self._clock = self._clock, time.perf_counter()
         seconds = slowest(self._clock - before) if self.timing else math.nan
-        seen = Observation(reading, self.noise_scale, seconds, self.job.normalized)
+        seen = Observation(reading, self.noise_scale, seconds, self.job.normalized, examples)
         state = self.controller.update(self._state, seen)
         self._state = self._state if math.isnan(state["size"]) else state
         self.steps += 1
@@ -99,6 +105,11 @@ class Decider:
     def costs(self) -> dict[str, float]:
         """What a step and an example cost, if the controller has timed them."""
         return self.controller.costs(self._state)
+
+    @property
+    def is_futile(self) -> bool:
+        """Whether the batch stays as it is, because a larger one would save next to no time."""
+        return self.controller.is_futile(self._state)
 
     @property
     def recommendation(self) -> Recommendation | None:

@@ -160,6 +160,18 @@ def current_noise_state(stored: Stored) -> Stored:
     return stored | {"decider": decider, "meter": meter}
 
 
+def current_adapter_state(stored: Stored) -> Stored:
+    """What `AdaptiveBatch` keeps beside those: the sums of held windows' unscaled gradients."""
+    if format_of(stored, "the checkpoint") > 1:
+        return stored
+    gradients, windows, _ = stored["held"]
+    return stored | {
+        "held": {"aside": gradients, "weight": float(windows), "unit": 1.0},
+        "held_windows": windows,
+        "joiner": {},
+    }
+
+
 def _current_calibration(readings: int, _: int, true: float, measured: float) -> Stored:
     """The ratio for BatchNorm, as the first of three comparisons."""
     ratio = {"count": min(readings, 1), "own": measured, "near": true, "far": true, "ceiling": true}

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from noisebatch.errors import InputError
+from noisebatch.integrations.parallel import ddp_wrappers, ranks_of
 from noisebatch.noise.meter import NoiseMeter
 from noisebatch.noise.reading import Reading
 from noisebatch.tensors.device import loss_scale
-from noisebatch.tensors.ranks import ALONE, Ranks, is_sharded
 from noisebatch.tensors.sandbox import backward, gradients_set_aside
 
 # What was learnt about each model: where its examples lie, and its calibration.
@@ -57,7 +57,8 @@ def measure_noise(
     meters, key = _METERS.setdefault(model, {}), (micro_batch, engine, per_layer, batch_axis)
     if key not in meters:
         meters[key] = NoiseMeter(micro_batch, engine, per_layer)
-    meter, (wrappers, ranks) = meters[key], _data_parallel(model)
+    meter, wrappers = meters[key], ddp_wrappers(model)
+    ranks = ranks_of(model, [each for each in wrappers if each.require_backward_grad_sync])
     local = model.module if isinstance(model, DistributedDataParallel) else model
     parameters = [parameter for parameter in local.parameters() if parameter.requires_grad]
     scale = loss_scale(scaler, parameters[0].device) if parameters else 1.0
@@ -77,30 +78,13 @@ def measure_noise(
         yield loss * scale
 
     batch = inputs, targets
-    watch = partial(meter.watch, example_weights=weights, batch_axis=batch_axis, scale=scale)
+    watch = partial(meter.watch, example_weights=weights, batch_axis=batch_axis)
     meter.discard()  # an earlier call may have been interrupted
     with gradients_set_aside(parameters, add_new=True):
         with watch(local, batch, losses, among=parameters, alone=ranks.count == 1) as begin:
             loss = loss_of(model, batch) if scaler is None else loss_of(model, batch) * scale
-            begin(loss)
+            begin(loss, scale=scale)
             backward(loss)
         reading = meter.read(scale, dataset_size, ranks)
     assert reading is not None
     return reading
-
-
-def _data_parallel(model: nn.Module) -> tuple[list[DistributedDataParallel], Ranks]:
-    """The DDP wrappers at any depth, and the ranks whose mean the next gradient will be."""
-    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
-        return [], ALONE
-    if any(map(is_sharded, model.parameters())):
-        return [], Ranks.of(None)
-    wrappers = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
-    syncing = [wrapper for wrapper in wrappers if wrapper.require_backward_grad_sync]
-    if not syncing:
-        return wrappers, ALONE
-    synced = {parameter for wrapper in syncing for parameter in wrapper.parameters()}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter not in synced:
-            raise InputError(f"{name} is outside DistributedDataParallel; wrap the whole model")
-    return wrappers, Ranks.of(syncing[0].process_group)

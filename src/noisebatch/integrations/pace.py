@@ -12,8 +12,7 @@ FIRST_READINGS, FIRST_SECONDS = 10, 0.25
 FIRST_GAP = 4
 LONGEST_GAP = 500
 
-
-Spans = list[tuple[Any, Any]]  # pairs of moments, whose difference is in seconds
+Span = tuple[Any, Any]  # two moments, whose difference is in seconds
 
 
 class Pace:
@@ -24,37 +23,26 @@ class Pace:
 
     def __init__(self) -> None:
         self._readings, self._gap, self._measured_seconds = 0, 0, 0.0
-        self._measured, self._plain = deque[Spans](maxlen=5), deque[Spans](maxlen=15)
-        self._spans: Spans = []
+        self._measured, self._plain = deque[Span](maxlen=5), deque[Span](maxlen=15)
         self._since: Any = None
 
     @property
     def measuring(self) -> bool:
         return self._gap == 0
 
-    def resume(self, now: Any) -> None:
-        """Work on a step begins or goes on."""
-        self._since = now
-
-    def pause(self, now: Any) -> None:
-        if self._since is not None:
-            self._spans.append((self._since, now))
-            self._since = None
-
     def end_step(self, now: Any, largest: Callable[[float], float] = float) -> None:
         """With several ranks, `largest` must turn each one's number into the largest of them."""
-        self.pause(now)
-        spans, self._spans = self._spans, []
+        span, self._since = (now if self._since is None else self._since, now), now
         if not self.measuring:
-            self._plain.append(spans)
+            self._plain.append(span)
             self._gap -= 1
             return
         self._readings += 1
-        if self._readings > 2:  # the first finds the examples
+        if self._readings > 1:
             self._measured_seconds += _seconds(self._measured[-1])
         if self._readings >= FIRST_READINGS:
             self._gap = round(largest(self._affordable_gap()))
-        self._measured.append(spans)
+        self._measured.append(span)
 
     def _affordable_gap(self) -> int:
         if not self._plain:
@@ -65,5 +53,6 @@ class Pace:
         return min(max(math.ceil(extra / BUDGET), 1), LONGEST_GAP)
 
 
-def _seconds(spans: Spans) -> float:
-    return float(sum(end - start for start, end in spans))
+def _seconds(span: Span) -> float:
+    start, end = span
+    return float(end - start)

@@ -5,7 +5,7 @@ independent, and so are the batches of successive steps.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ PASS_MARGIN, STEP_MARGIN = 0.03, 0.15
 STANDARD_ERRORS = 3.0
 SUSPICION = 0.3  # of the threshold; above it, every reading is checked and a finding stands
 SMALLEST_RATIO = 0.05
+
+Gradients = Callable[[], Sequence[Tensor]]  # a step's, flat, and times a scale; seldom asked for
 
 
 @dataclass
@@ -105,9 +107,8 @@ class Calibration:
         self._awaited = []
 
     def variances(
-        self, sums: Sums, coupled: bool, parameters: Sequence[Tensor], scale: Scale
+        self, sums: Sums, coupled: bool, gradients: Gradients, scale: Scale
     ) -> list[float]:
-        """Call while `.grad` holds `scale` times the step's gradient."""
         by_shares, unread = sums.by_shares(), sums.unread
         read = [slot for slot in range(len(by_shares)) if slot not in unread]
         own = sum(by_shares[slot] for slot in read)
@@ -128,7 +129,7 @@ class Calibration:
         if coupled or unread or self.found_coupled or (self._suspicious and is_due):
             self._steps_to_follow = SPAN
         self._latest = own, sorted(unread), sums.examples
-        self.follow(parameters, scale, sums.examples)
+        self.follow(gradients, scale, sums.examples)
         ratio = self._recent.ratio_for(own) if coupled or self.found_coupled else 1.0
         part = self._unread.ratio
         if not self._unread.count:  # until there are distances, they are as noisy as the others
@@ -138,16 +139,21 @@ class Calibration:
             for slot, (share, mean) in enumerate(zip(by_shares, sums.means, strict=True))
         ]
 
-    def follow(self, parameters: Sequence[Tensor], scale: Scale, examples: int | None) -> None:
+    @property
+    def is_following(self) -> bool:
+        """Whether the next step's gradient is wanted, even if it is not measured."""
+        return self._steps_to_follow > 0
+
+    def follow(self, gradients: Gradients, scale: Scale, examples: int | None) -> None:
         """Take note of any step's gradient, be it measured or not."""
-        if not self._steps_to_follow:
+        if not self.is_following:
             self._stop_following()
             return
         self._steps_to_follow -= 1
         own, slots, last_size = self._latest
-        unread_slots = set(slots)
+        unread_slots, flat = set(slots), gradients()
         read, unread = (
-            [p for slot, p in enumerate(parameters) if (slot in unread_slots) == is_unread]
+            [each for slot, each in enumerate(flat) if (slot in unread_slots) == is_unread]
             for is_unread in (False, True)
         )
         if lengths := self._succession.add(read, unread, scale, examples or last_size):

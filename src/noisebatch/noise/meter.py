@@ -19,6 +19,7 @@ from noisebatch.noise.engines.watched_pass import WatchedPass
 from noisebatch.noise.inventory import Inventory, trained_parameters
 from noisebatch.noise.layout.planner import Planner
 from noisebatch.noise.reading import Reading
+from noisebatch.noise.succession import flat_gradient, miniature_gradient
 from noisebatch.noise.tally import Sums, Tally
 from noisebatch.tensors.device import Scale, on_host, unscaled
 from noisebatch.tensors.norms import norms_of, row_norms, shrunk
@@ -69,6 +70,7 @@ class NoiseMeter:
         self._penalized: set[Tensor] = set()
         self._tally: Tally | None = None
         self._norms: list[Tensor] = []  # of the mean and the reported gradient
+        self._miniatures: list[Tensor] = []
         self._is_one_pass = False
 
     @contextmanager
@@ -83,13 +85,12 @@ class NoiseMeter:
         several_losses: bool = False,
         example_weights: Tensor | None = None,
         batch_axis: int | None = None,
-        scale: Scale = 1.0,
     ) -> Iterator[Callable[..., None]]:
         """Split one pass into micro-batches, and add it to the step.
 
-        Gives `begin_backward(loss, fraction=1, coefficient=fraction)`. Call it just before
-        backpropagating `loss`, which is `coefficient` times the mean loss of this `fraction` of the
-        step, times `scale`. A pass that does not call it, or that raises, does not count.
+        Gives `begin_backward(loss, fraction=1, coefficient=fraction, scale=1)`. Call it just
+        before backpropagating `loss`, which is `coefficient` times the mean loss of this `fraction`
+        of the step, times `scale`. A pass that does not call it, or raises, does not count.
 
         Args:
             losses: computes the same losses again, scaled alike. Only the loop engine calls it.
@@ -124,7 +125,7 @@ class NoiseMeter:
         if seen.loss is not None:
             coupled |= listener.interceptor.met_batch_statistics or planner.mixes_examples
             self._penalized |= listener.penalized
-            self._add(seen.tally(scale, coupled), alone and not repeated)
+            self._add(seen.tally(coupled), alone and not repeated)
 
     def read(
         self,
@@ -148,7 +149,8 @@ class NoiseMeter:
         parameters = self._inventory.parameters
         self.record_gradient(scale)
         if self._tally is None:
-            self.calibration.follow(parameters, scale, examples)
+            self.calibration.follow(self._flat_gradients, scale, examples)
+            self.discard()
             return None
         tally, names = self._tally, list(self._inventory.names.values())
         # Steps on several ranks are never followed, and every rank must send as many numbers.
@@ -159,14 +161,14 @@ class NoiseMeter:
         penalized = {slot for slot, each in enumerate(parameters) if each in self._penalized}
         sums = Sums.of(squares, totals, norms, 1 / ranks.count if summed else None, penalized)
         *_, weight, loss, coupled_passes = totals
-        self.discard()
-        self._announce([names[slot] for slot in sorted(sums.unread)])
         variances = None
         if sums.micro_batches > 1:
             # A batch of all examples is the same each time, so successive ones show no noise.
             can_vary = sums.passes > 1 or sums.examples < (population or math.inf)
             coupled = can_vary and coupled_passes > 0
-            variances = self.calibration.variances(sums, coupled, parameters, scale)
+            variances = self.calibration.variances(sums, coupled, self._flat_gradients, scale)
+        self.discard()
+        self._announce([names[slot] for slot in sorted(sums.unread)])
         layers = _slots_by_layer(names) if self.per_layer else {}
         by_layer = {name: sums.reading(variances, s, population) for name, s in layers.items()}
         reading = sums.reading(variances, range(len(names)), population)
@@ -187,6 +189,22 @@ class NoiseMeter:
         whole = [reported.get(p, p.grad) for p in parameters] if reported else []
         self._norms = [mean, self._norms_of(whole, scale) if whole else mean]
 
+    def keep_gradient(self, scale: Scale, is_first: bool) -> None:
+        """After each pass, for a caller that cannot tell when `.grad` is about to change.
+
+        Args:
+            is_first: the step has had no other pass, so it may be compared with its neighbours.
+        """
+        self._norms, self._miniatures = [], []
+        self.record_gradient(scale)
+        is_wanted = self.calibration.is_following if self._tally is None else is_first
+        if is_wanted and self._inventory is not None:
+            self._miniatures = list(map(miniature_gradient, self._inventory.parameters))
+
+    def _flat_gradients(self) -> list[Tensor]:
+        assert self._inventory is not None
+        return self._miniatures or list(map(flat_gradient, self._inventory.parameters))
+
     def take_gradients(self, model: nn.Module, rows: Mapping[Tensor, Tensor], size: int) -> None:
         """In place of watching: take the stacked micro-batch gradients of `size` examples."""
         parameters = self.meet(model, rows.keys()).parameters
@@ -196,7 +214,7 @@ class NoiseMeter:
 
     def discard(self) -> None:
         """Forget the step in progress."""
-        self._tally, self._norms, self._is_one_pass = None, [], False
+        self._tally, self._norms, self._miniatures, self._is_one_pass = None, [], [], False
 
     def micro_batch_for(self, examples: int, alone: bool = True) -> int:
         if alone and self.halve and examples < 2 * self.micro_batch:

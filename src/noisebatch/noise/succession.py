@@ -60,7 +60,7 @@ class Succession:
     def add(
         self, first: Sequence[Tensor], second: Sequence[Tensor], scale: Scale, examples: int
     ) -> Lengths | None:
-        """Take the `.grad` of two groups of parameters. None until there have been three steps."""
+        """Take two groups of flat gradients. None until there have been three steps."""
         with full_precision((first or second)[0]):
             leading = _sketches(first)
             parts = leading + _sketches(second)
@@ -79,10 +79,16 @@ class Succession:
         self.sketches = []
 
 
-def _sketches(parameters: Sequence[Tensor]) -> list[Tensor]:
+def miniature_gradient(parameter: Tensor) -> Tensor:
+    """A small copy, which can stand for `flat_gradient` if it does so in every step."""
+    with full_precision(parameter):
+        return _folded(flat_gradient(parameter)).clone()
+
+
+def _sketches(gradients: Sequence[Tensor]) -> list[Tensor]:
     """New tensors that keep the gradients' inner products, on average. Small ones share one."""
     small, parts = [], []
-    for numbers in map(_numbers_of, parameters):
+    for numbers in gradients:
         if numbers.numel() > (SKETCH_SIZE if on_host(numbers) else JOINED):
             parts.append(_folded(numbers))
         else:
@@ -94,7 +100,7 @@ def _sketches(parameters: Sequence[Tensor]) -> list[Tensor]:
     return [*parts, _folded(torch.cat([*(each.to(device) for each in small), padding]))]
 
 
-def _numbers_of(parameter: Tensor) -> Tensor:
+def flat_gradient(parameter: Tensor) -> Tensor:
     gradient: Any = parameter.grad
     if gradient is None:
         gradient = torch.zeros_like(parameter)

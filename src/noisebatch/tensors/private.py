@@ -15,11 +15,13 @@ from noisebatch.errors import NoisebatchError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
+multiply_each_ = torch._foreach_mul_
 copy_each_, subtract_each = torch._foreach_copy_, torch._foreach_sub
 unintercepted = torch._C.DisableTorchFunction
 # A module's own, as the live tables that its `forward` reads.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
 view_base = attrgetter("_base")
+times_changed = attrgetter("_version")
 # The shape, type and device of each gradient that a node of the graph takes.
 gradient_forms = attrgetter("_input_metadata")
 _BATCH_NORMS = ("NativeBatchNormBackward0", "CudnnBatchNormBackward0")
@@ -58,10 +60,9 @@ def selective_caches() -> list[dict[Any, Any]]:
     return [mode.storage for mode in modes if type(mode).__name__ == "_CachingTorchDispatchMode"]
 
 
-def unscales_in_its_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a GradScaler leaves `.grad` scaled for this optimizer."""
-    declared = getattr(optimizer, "_step_supports_amp_scaling", False)
-    return bool(declared or optimizer.defaults.get("fused"))
+def active_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The wrapper whose forward pass is under way."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-any-return]
 
 
 @cache

@@ -243,7 +243,6 @@ class Objective:
                     alone=whole_size is None,
                     several_losses=len(terms) > 1,
                     batch_axis=0,
-                    scale=scale,
                 )
             )
             for term, outputs, loss, weight in stack.enter_context(closing(self._run(terms, pair))):
@@ -252,7 +251,7 @@ class Objective:
                     watchers.show(outputs, chunk.targets)
                 loss = _times(loss, first[1], scale, term.coefficient)
                 if begin_backward:
-                    begin_backward(loss, chunk.size / (whole_size or chunk.size), first[1])
+                    begin_backward(loss, chunk.size / (whole_size or chunk.size), first[1], scale)
                     begin_backward = None
                 if self._reducer is not None and sent_with is not None:
                     self._reducer.during_backward(loss, _weighted_sums([*sent_with, first]))

@@ -1,9 +1,7 @@
 """Gradient noise in anyone's LightningModule."""
 
 import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,26 +15,18 @@ from lightning.pytorch.strategies import (
 )
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from noisebatch.control import Controller, Decider, FixedController, Job
-from noisebatch.control.coupling import takes_normalized_steps
-from noisebatch.control.recommendation import Recommendation
 from noisebatch.errors import InputError
-from noisebatch.formats.migrations import FORMAT, current_noise_state
-from noisebatch.integrations.pace import Pace
-from noisebatch.noise.meter import NoiseMeter
-from noisebatch.noise.reading import Reading
-from noisebatch.tensors.device import Scale, loss_scale, now
+from noisebatch.integrations.lightning.internals import window_is_over
+from noisebatch.integrations.loaders import batch_size_of, population_of
+from noisebatch.integrations.loop.hooks import LoopHooks
+from noisebatch.integrations.parallel import ddp_wrappers
+from noisebatch.integrations.watcher import Watcher, Watching
+from noisebatch.tensors.device import Scale, loss_scale
 from noisebatch.tensors.nested import tensors_in
-from noisebatch.tensors.ranks import Ranks
 
 
-def do_nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
-class NoiseMonitor(Callback):
+class NoiseMonitor(Watching, Callback):
     """Logs `grad_norm`, `grad_variance`, `snr` and `noise_scale`, and leaves training as it was.
 
     Each reading covers one optimizer step, accumulated batches and DDP ranks included.
@@ -56,64 +46,42 @@ class NoiseMonitor(Callback):
         batch_axis: the batch's example axis. Left out, it is found in the graph.
     """
 
-    _controller: Controller | None = None
+    def __init__(self, micro_batch: int = 16, **options: Any) -> None:
+        self._watch_with(Watcher(micro_batch, **options))
 
-    def __init__(
-        self,
-        micro_batch: int = 16,
-        *,
-        every: int | None = None,
-        engine: str = "auto",
-        per_layer: bool = False,
-        smoothing: float | None = None,
-        weights: Callable[[Any], Tensor] | None = None,
-        batch_axis: int | None = None,
-    ) -> None:
-        controller = self._controller or FixedController(smoothing=smoothing)
-        self.meter = NoiseMeter(micro_batch, engine, per_layer, controller.halves_small_batches)
-        self.decider = Decider(controller, every)
-        self._pace = Pace() if every is None and self._controller is None else None
-        self.reading: Reading | None = None
-        self.weights, self.batch_axis = weights, batch_axis
+    def _watch_with(self, watcher: Watcher) -> None:
+        self.watcher = watcher
         self._scaler: torch.amp.GradScaler | None = None
         self._scale: Scale = 1.0
-        self._pass = ExitStack()
-        self._begin_backward: Callable[..., None] = do_nothing
+        self._served: tuple[int, int] | None = None  # the optimizer and the loader, by `id`
+        self._manual: LoopHooks | None = None
         self._unlogged: dict[str, float] = {}
-        self._is_read = False  # the step in progress
-
-    @property
-    def noise_scale(self) -> float:
-        """The estimate that was logged last."""
-        return self.decider.noise_scale
-
-    @property
-    def recommendation(self) -> Recommendation | None:
-        return self.decider.recommendation
+        self._is_in_window = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         name, strategy = type(self).__name__, trainer.strategy
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        if not pl_module.automatic_optimization:
-            raise InputError(
-                f"{name} needs automatic optimization; with manual optimization, call "
-                "noisebatch.measure_noise in place of the backward pass"
-            )
-        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+        takes = inspect.signature(pl_module.training_step).parameters
+        if pl_module.automatic_optimization and "dataloader_iter" in takes:
             raise InputError(f"{name} must see the batch: let training_step take `batch`")
-        served = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | ModelParallelStrategy)
-        if not served or isinstance(strategy, DeepSpeedStrategy):
+        served = _is_a(strategy, SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)
+        if not served or _is_a(strategy, DeepSpeedStrategy):
             raise InputError(f"{name} needs one device, DDP, or FSDP2 under ModelParallelStrategy")
         if sum(isinstance(other, NoiseMonitor) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise InputError("use one of NoiseMonitor and AdaptiveBatch; both log the same figures")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.decider.steps:
-            self.meter.meet(pl_module, _optimized(trainer))
+        if pl_module.automatic_optimization:
+            self._serve(trainer, pl_module)
+            return
+        population, report = population_of(trainer.train_dataloader), partial(self._report, trainer)
+        self._manual = LoopHooks(self.watcher, pl_module, trainer.optimizers[0], population, report)
+        self._manual.look_inside()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._detach()
         if self.recommendation is not None:
             rank_zero_info(f"noisebatch recommends {self.recommendation}.")
         elif self.reading is not None and self.reading.batch_size == 1:
@@ -122,104 +90,79 @@ class NoiseMonitor(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._end_pass()
-        if batch_idx == 0 and _is_list_of_examples(batch, loader_batch_size(trainer)):
+        if self._manual is not None:
+            return
+        if batch_idx == 0 and _is_list_of_examples(batch, batch_size_of(trainer.train_dataloader)):
             raise InputError(
                 f"{type(self).__name__} cannot split a batch that is a list of examples; stack or "
                 "pad them into tensors in the loader's collate_fn"
             )
-        if self._pace is not None:
-            self._pace.resume(now(pl_module.device))
-        self.decider.serve(self._job(trainer))
-        self._scale, self._is_read = loss_scale(self._scaler, pl_module.device), False
-        if not (self._pace or self.decider).measuring:
-            return
-        watching = self.meter.watch(
-            pl_module,
-            batch,
-            partial(self._rerun, trainer, pl_module, batch_idx),
-            among=_optimized(trainer),
-            alone=self._batches_in_step(trainer) == 1,
-            example_weights=self.weights and self.weights(batch),
-            batch_axis=self.batch_axis,
-            scale=self._scale,
-        )
-        self._begin_backward = self._pass.enter_context(watching)
+        self._serve(trainer, pl_module)
+        self.watcher.expect(trainer.accumulate_grad_batches)
+        self._scale, self._is_in_window = loss_scale(self._scaler, pl_module.device), True
+        self._before_pass(trainer, batch, batch_idx)
+        self.watcher.begin_pass(batch, partial(self._rerun, trainer, pl_module, batch_idx))
 
     def on_before_backward(self, trainer: Trainer, _: LightningModule, loss: Tensor) -> None:
-        self._begin_backward(loss, 1 / trainer.accumulate_grad_batches)
+        if self._is_in_window:  # some optimizers evaluate the loss several times
+            self.watcher.begin_backward(loss, self._scale, 1 / trainer.accumulate_grad_batches)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_pass()
-        if _window_is_over(trainer):
-            self._on_window_backpropagated(trainer)
+        if self._is_in_window:
+            self.watcher.end_backward(window_is_over(trainer))
+            self._end_window_if_over(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
-        self._end_pass()
-        if not self._is_read:  # the last `training_step` returned None
-            self._on_window_backpropagated(trainer)
+        self._end_window_if_over(trainer)  # the last `training_step` returned None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._end_pass()  # training_step may have returned None
-        if _window_is_over(trainer):
-            self._on_window_end()
+        self._rest()
+        self._end_window_if_over(trainer)
+        if window_is_over(trainer):
             self._log(trainer)
-            if self._pace is not None:
-                self._pace.end_step(now(pl_module.device), _ranks(trainer).largest)
-        elif self._pace is not None:
-            self._pace.pause(now(pl_module.device))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end_pass()
+        self._rest()
 
     def on_exception(self, _: Trainer, module: LightningModule, exception: BaseException) -> None:
-        self._pass.__exit__(type(exception), exception, exception.__traceback__)
-        self._end_pass()
-        self.meter.discard()
+        self._detach()
 
-    def state_dict(self) -> dict[str, Any]:
-        parts = {"decider": self.decider.state_dict(), "meter": self.meter.state_dict()}
-        return {"format": FORMAT, **parts}
+    def _serve(self, trainer: Trainer, pl_module: LightningModule) -> bool:
+        """Returns whether the optimizer or the loader is new."""
+        optimizer, loader = trainer.optimizers[0], trainer.train_dataloader
+        if self._served == (served := (id(optimizer), id(loader))):
+            return False
+        wrappers = ddp_wrappers(pl_module if (model := trainer.strategy.model) is None else model)
+        self.watcher.attach(pl_module, optimizer, wrappers, population_of(loader))
+        self._served = served
+        return True
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state = current_noise_state(state_dict)
-        self.decider.load_state_dict(state["decider"])
-        self.meter.load_state_dict(state["meter"])
+    def _before_pass(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
+        """A monitor has nothing to decide."""
 
-    def _job(self, trainer: Trainer) -> Job:
-        optimizer = trainer.optimizers[0]
-        rate = float(optimizer.param_groups[0].get("lr") or 0)
-        return Job(rate, None, _population(trainer), takes_normalized_steps(optimizer.defaults))
+    def _rest(self) -> None:
+        """`training_step` may have returned None, or not have run."""
+        if self._manual is not None:
+            self._manual.rest()
+        self.watcher.drop_pass()
 
-    def _batches_in_step(self, trainer: Trainer) -> int:
-        return trainer.accumulate_grad_batches * trainer.world_size
+    def _detach(self) -> None:
+        if self._manual is not None:
+            self._manual.close()
+        self.watcher.detach()
+        self._served, self._manual, self._is_in_window = None, None, False
 
-    def _end_pass(self) -> None:
-        self._begin_backward = do_nothing
-        self._pass.close()
-
-    def _on_window_backpropagated(self, trainer: Trainer) -> None:
-        """Read the step: Lightning's accumulation is complete, and nothing has touched `.grad`."""
-        if not self._is_read:  # some optimizers evaluate the loss several times
-            self._end_step(trainer, self._scale, summed=True)
-
-    def _on_window_end(self) -> None:
-        self.meter.discard()
-
-    def _end_step(
-        self, trainer: Trainer, scale: Scale, summed: bool, examples: int | None = None
-    ) -> None:
-        ranks, self._is_read = _ranks(trainer), True
-        reading = self.meter.read(scale, self.decider.job.population, ranks, summed, examples)
-        figures = self.decider.update(reading, ranks.largest)
-        self.reading = reading or self.reading
-        if reading is not None and math.isfinite(reading.grad_norm):  # no overflow
-            self._report(trainer, {k: v for k, v in figures.items() if not math.isnan(v)})
+    def _end_window_if_over(self, trainer: Trainer) -> None:
+        """Read the step, before anything has touched `.grad`."""
+        if self._is_in_window and window_is_over(trainer):
+            self._is_in_window = False
+            self._report(trainer, self.watcher.end_window())
 
     def _report(self, trainer: Trainer, figures: dict[str, float]) -> None:
-        self._unlogged |= figures
-        values = torch.tensor(list(figures.values())).unbind()
-        trainer.callback_metrics.update(zip(figures, values, strict=True))
+        if figures:
+            self._unlogged |= figures
+            values = torch.tensor(list(figures.values())).unbind()
+            trainer.callback_metrics.update(zip(figures, values, strict=True))
 
     def _log(self, trainer: Trainer) -> None:
         """Hand the figures to the loggers. `self.log` would cost more than measuring does."""
@@ -234,8 +177,8 @@ class NoiseMonitor(Callback):
     ) -> Iterator[Tensor]:
         """The loss again, for the loop engine. Its sandbox also undoes the muting."""
         for module in pl_module.modules():
-            if isinstance(module, LightningModule):
-                vars(module)["log"] = do_nothing
+            if _is_a(module, LightningModule):
+                vars(module)["log"] = _do_nothing
         takes = inspect.getfullargspec(inspect.unwrap(pl_module.training_step))
         arguments = (batch, batch_idx) if takes.varargs or len(takes.args) > 2 else (batch,)
         with trainer.precision_plugin.train_step_context():
@@ -245,21 +188,13 @@ class NoiseMonitor(Callback):
             yield loss * self._scale
 
 
-def _optimized(trainer: Trainer) -> list[Tensor]:
-    return [p for group in trainer.optimizers[0].param_groups for p in group["params"]]
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
-def _ranks(trainer: Trainer) -> Ranks:
-    return Ranks(trainer.global_rank, trainer.world_size)
-
-
-def _window_is_over(trainer: Trainer) -> bool:
-    """Whether this batch is the last that Lightning accumulates before a step."""
-    return not trainer.fit_loop._should_accumulate()
-
-
-def loader_batch_size(trainer: Trainer) -> int | None:
-    return getattr(trainer.train_dataloader, "batch_size", None)
+def _is_a(value: object, *kinds: type) -> bool:
+    """By name, since `pytorch_lightning` has its own copy of each class."""
+    return not {kind.__name__ for kind in kinds}.isdisjoint(k.__name__ for k in type(value).mro())
 
 
 def _is_list_of_examples(batch: Any, size: int | None) -> bool:
@@ -269,14 +204,3 @@ def _is_list_of_examples(batch: Any, size: int | None) -> bool:
     lists = [part for part in parts if isinstance(part, list | tuple) and len(part) == size]
     tensors = tensors_in(lists)
     return len(tensors) > 2 and not any(size in tensor.shape[:2] for tensor in tensors)
-
-
-def _population(trainer: Trainer) -> int | None:
-    """The data set's size, if the loader is known to draw from it without replacement."""
-    loader = trainer.train_dataloader
-    if not isinstance(loader, DataLoader):
-        return None
-    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
-    if type(sampler) not in (RandomSampler, SequentialSampler, DistributedSampler):
-        return None
-    return None if getattr(sampler, "replacement", False) else len(loader.dataset)  # type: ignore[arg-type]

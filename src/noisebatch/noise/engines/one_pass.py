@@ -78,6 +78,7 @@ class OnePass:
 
         `factors` weight each micro-batch's share.
         """
+        self._stop_listening()
         self.sizes = Sizes(factors)
         self.split, self._taking_shares, gathered = split, take_shares, self._inventory.gathered
         for parameter in self._inventory.parameters:
@@ -90,14 +91,17 @@ class OnePass:
 
     def close(self) -> None:
         self._undo.close()
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._stop_listening()
         self._taking_shares = False
         self.interceptor.penalties.clear()
         self.interceptor.caches.clear()
         while self._pieces:
             self._settle(*self._pieces.popitem())
         self._entries.clear()
+
+    def _stop_listening(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def formed_shares(self) -> dict[Tensor, Tensor] | None:
         """Each parameter's shares, stacked, where all are `repeated`. None if any is incomplete."""

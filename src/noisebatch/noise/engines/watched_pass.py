@@ -43,14 +43,18 @@ class WatchedPass:
     loss: Tensor | None = None
 
     def begin_backward(
-        self, loss: Tensor, fraction: float = 1.0, coefficient: Tensor | float | None = None
+        self,
+        loss: Tensor,
+        fraction: float = 1.0,
+        coefficient: Tensor | float | None = None,
+        scale: Scale = 1.0,
     ) -> None:
         """`loss` is `coefficient` times the mean loss of this `fraction` of the step, scaled."""
         if self.listener.is_tapping and loss.requires_grad:
             self._find_layouts(loss)
         examples = self.counts[self._layout]
         split = Partition(examples, self.micro_batch_for(examples))
-        self.loss, self._fraction = loss.detach().reshape(()), fraction
+        self.loss, self._fraction, self._scale = loss.detach().reshape(()), fraction, scale
         self._given = self._given_weights(split) if len(split) > 1 else None
         self._takes_shares = len(split) > 1 and self.replayed is None
         self.listener.listen(split, self._takes_shares, self._factors(split, widen(self.loss)))
@@ -69,8 +73,9 @@ class WatchedPass:
             self.counts = {each: count for each, count in self.counts.items() if count == examples}
             self.planner.settle(self.form, list(self.counts))
 
-    def tally(self, scale: Scale, coupled: bool) -> Tally:
+    def tally(self, coupled: bool) -> Tally:
         assert self.loss is not None
+        scale = self._scale
         split, coefficient, fraction = self.listener.split, self._coefficient, self._fraction
         given, squares = self._given, self.listener.sizes.norms(self.inventory.parameters).square()
         if self._takes_shares:

@@ -1,0 +1,94 @@
+"""The controller for someone else's job, whose batch and rate are already tuned."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from noisebatch.control.auto import best_batch, step_costs
+from noisebatch.control.base import BoundedController, Observation, State
+from noisebatch.errors import POSITIVE
+
+# These two were chosen on the first two jobs of benchmarks/adaptive.
+CAUTION = 0.5  # of `best_batch`
+RAMP = 100  # the user's batches, for each one that a step may gain; a short job needs its steps
+TRIALS, TRIAL_MULTIPLE = 12, 4
+LEAST_SAVING = 0.15  # of the time of the user's batch
+USEFUL_COSTS = 16  # a batch of this many times the step's cost has little left to save
+FIRST_READINGS, GAP_GROWTH, LONGEST_GAP = 10, 0.1, 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavingController(BoundedController):
+    """Grows the batch as far as the noise allows, if that saves time.
+
+    Once the noise first allows it, steps take turns between two sizes and are timed. They are taken
+    even if `step_cost` is given, so that a rerun with the measured one is exact.
+
+    Attributes:
+        step_cost: a step's fixed time over the time for one example; None to measure it.
+    """
+
+    coupling: str = "noise"
+    step_cost: float | None = None
+
+    couples_trials = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_cost is not None:
+            POSITIVE.check(step_cost=self.step_cost)
+
+    def start(self) -> State:
+        counts = dict.fromkeys(["steps", "examples", "next_reading", "trials_left"], 0.0)
+        return super().start() | counts
+
+    def wants_reading(self, state: State, step: int) -> bool:
+        return state["steps"] >= state["next_reading"] and not self.is_timing(state)
+
+    def is_timing(self, state: State) -> bool:
+        return state["trials_left"] > 0
+
+    def size(self, state: State) -> int:
+        multiple = state["size"] // self.min_batch
+        if self.is_timing(state):
+            multiple = TRIAL_MULTIPLE if state["trials_left"] % 2 else 1
+        return int(self.clamp(multiple * self.min_batch))
+
+    def update(self, state: State, seen: Observation) -> State:
+        examples, steps = seen.examples or self.size(state), state["steps"] + 1
+        state = state | {"steps": steps, "examples": state["examples"] + examples}
+        if self.is_timing(state):
+            return self._after_trial(state, examples, seen.seconds)
+        if seen.reading is not None and steps >= FIRST_READINGS:
+            state["next_reading"] = steps + min(GAP_GROWTH * steps, LONGEST_GAP)
+        if math.isnan(seen.noise_scale):
+            return state
+        safe = CAUTION * best_batch(seen.noise_scale, None, seen.normalized)
+        allowed = self.clamp(min(safe, self.min_batch + state["examples"] / RAMP))
+        if "step_cost" not in state:
+            return state | {"trials_left": TRIALS if allowed >= 2 * self.min_batch else 0}
+        useful = USEFUL_COSTS * self.costs(state)["step_cost"]
+        return state | {"size": self.min_batch if self.is_futile(state) else min(allowed, useful)}
+
+    def costs(self, state: State) -> dict[str, float]:
+        names = ("step_cost", "seconds_per_step", "seconds_per_example")
+        costs = {name: state[name] for name in names if name in state}
+        return costs | ({"step_cost": self.step_cost} if costs and self.step_cost else {})
+
+    def is_futile(self, state: State) -> bool:
+        cost = self.costs(state).get("step_cost", math.inf)
+        return cost < LEAST_SAVING * (cost + self.min_batch)
+
+    def _after_trial(self, state: State, examples: int, seconds: float) -> State:
+        left = int(state["trials_left"])
+        state |= {"trials_left": left - 1, f"examples {left}": examples, f"seconds {left}": seconds}
+        if left > 1:
+            return state
+        trials = [
+            (state.pop(f"examples {n}"), state.pop(f"seconds {n}")) for n in range(1, TRIALS + 1)
+        ]
+        small, large = min(trials)[0], max(trials)[0]
+        quick, slow = (statistics.median(t for n, t in trials if n == m) for m in (small, large))
+        if small == large:  # the job left no room for a larger step
+            return state | {"step_cost": LEAST_SAVING * self.min_batch}
+        return state | step_costs(int(small), quick, int(large), slow)

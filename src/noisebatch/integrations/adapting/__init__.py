@@ -1,0 +1,1 @@
+"""Larger steps out of someone else's batches, in any framework."""

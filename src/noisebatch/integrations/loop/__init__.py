@@ -1,0 +1,1 @@
+"""Loops that have no callbacks: plain ones, Accelerate and Fabric."""

@@ -1,0 +1,203 @@
+"""Tells a watcher of a loop's passes and steps, from hooks on its model and its optimizer."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from noisebatch.errors import InputError
+from noisebatch.integrations.loop.backward_calls import BackwardCalls
+from noisebatch.integrations.parallel import ddp_wrappers
+from noisebatch.integrations.watcher import Watcher
+from noisebatch.tensors.device import Scale
+from noisebatch.tensors.nested import tensors_in
+from noisebatch.tensors.private import times_changed
+from noisebatch.tensors.ranks import is_sharded
+
+log = logging.getLogger("noisebatch")
+
+
+def innermost(optimizer: Any) -> Optimizer:
+    """Torch's own, from within the wrappers of Accelerate, Fabric and Lightning."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"expected one torch optimizer, not a {type(optimizer).__name__}")
+    return optimizer
+
+
+class LoopHooks:
+    """A pass begins when the model is called, and ends with the next backward call that reaches it.
+
+    Args:
+        report: gets the figures of each window.
+    """
+
+    def __init__(
+        self,
+        watcher: Watcher,
+        model: nn.Module,
+        optimizer: Any,
+        population: int | None,
+        report: Callable[[dict[str, float]], None],
+    ) -> None:
+        self._watcher, self._model, self._optimizer = watcher, model, innermost(optimizer)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"the model must be a torch module, not a {type(model).__name__}")
+        if set(model.parameters()).isdisjoint(self._parameters):
+            raise InputError("the optimizer has none of the model's parameters")
+        if watcher.meter.engine == "loop":
+            raise InputError("engine loop cannot run your loss again here; use measure_noise")
+        self._population, self._report = population, report
+        self._hooks, self._backward_calls = ExitStack(), BackwardCalls(self._around_backward)
+        self._entrances: list[nn.Module] = []  # the deepest modules that have hooks
+        self._entered: tuple[nn.Module, Any] | None = None  # and how, for the pass in progress
+        self._gradients: list[Any] | None = None  # as the latest backward call left them
+        self._depth, self._is_stepping, self._is_looking = 0, False, True
+        self._is_attached = self._has_seen_forward = self._is_spoilt = self._has_warned = False
+        self._hook_modules([model])
+        self._hooks.enter_context(self._optimizer.register_step_pre_hook(self._before_step))
+        self._hooks.enter_context(self._optimizer.register_step_post_hook(self._after_step))
+
+    def attach(self) -> None:
+        """By default this waits for the first pass, since DDP may yet be put around the model."""
+        if not self._is_attached:
+            self._is_attached, model = True, self._model
+            self._watcher.attach(model, self._optimizer, ddp_wrappers(model), self._population)
+
+    def close(self) -> None:
+        self.rest()
+        self._hooks.close()
+        self._watcher.detach()
+
+    def rest(self) -> None:
+        """Intercept nothing until the next pass."""
+        self._backward_calls.close()
+        self._watcher.drop_pass()
+        self._entered = None
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """A step within it ends no window."""
+        self._is_looking = False
+        try:
+            yield
+        finally:
+            self._is_looking = True
+
+    def look_inside(self) -> None:
+        """For a loop that calls parts of the model, and not the whole."""
+        self._hook_modules([part for each in self._entrances for part in each.children()])
+        if not self._entrances:
+            self._warn("noisebatch sees no call of the model; write model(x), not model.forward(x)")
+
+    def end_window(self) -> None:
+        self.rest()
+        self.attach()
+        if self._is_spoilt:
+            self._watcher.meter.discard()
+        if not self._has_seen_forward:
+            self.look_inside()
+        self._gradients, self._is_spoilt, self._depth = None, False, 0  # even after a Ctrl-C
+        self._report(self._watcher.end_window())
+
+    @property
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def _hook_modules(self, modules: Iterable[nn.Module]) -> None:
+        self._entrances = [each for each in modules if next(each.parameters(), None) is not None]
+        before, after = _Hook(self._before_forward), _Hook(self._after_forward)
+        for module in self._entrances:
+            self._hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            self._hooks.enter_context(module.register_forward_hook(after, always_call=True))
+
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._depth += 1
+        if self._depth > 1 or not torch.is_grad_enabled():
+            return
+        self._has_seen_forward = True
+        self._backward_calls.close()
+        self.attach()
+        if not self._watcher.needs_backward:
+            return
+        # A loss may call the model again, on other views of its examples.
+        form = [module.training, *(tensor.shape[:1] for tensor in tensors_in((args, kwargs)))]
+        if self._entered is not None:
+            entrance, earlier_form = self._entered
+            if entrance is not module or (module.training and form == earlier_form):
+                return
+        self.rest()
+        if any(parameter.requires_grad for parameter in self._parameters):
+            self._watcher.begin_pass((*args, kwargs) if kwargs else args)
+            self._entered = module, form
+
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth or self._entered is None:
+            return
+        if sys.exception() is not None and output is None:
+            self.rest()
+        else:
+            self._backward_calls.open()
+
+    def _around_backward(self, loss: Tensor, scale: Scale, backward: Callable[[], Any]) -> None:
+        watcher, is_expected = self._watcher, self._entered is not None
+        if is_expected and self._gradients not in (None, self._stamps()):
+            watcher.discard_window()  # a scaler skipped the step, or the loop threw the pass away
+        watcher.begin_backward(loss, scale)
+        before = self._stamps()
+        self._depth += 1  # checkpoints run parts of the model again
+        try:
+            backward()
+        except BaseException:
+            self._entered = None
+            watcher.discard()
+            raise
+        finally:
+            self._depth -= 1
+        if before == self._stamps() and not any(map(is_sharded, self._parameters)):
+            return  # it was another model's loss
+        if not is_expected:
+            self._is_spoilt = True
+            self._warn("noisebatch cannot read two backward calls on one forward; add the losses")
+        self._entered = None
+        watcher.end_backward()
+        self._gradients = self._stamps()
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            log.warning(message)
+        self._has_warned = True
+
+    def _stamps(self) -> list[Any]:
+        gradients = (parameter.grad for parameter in self._parameters)
+        return [None if each is None else (id(each), times_changed(each)) for each in gradients]
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.rest()
+        self._is_stepping = self._is_looking
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_stepping:  # a subclass's step may call its parent's, which runs the hooks again
+            self._is_stepping = False
+            self.end_window()
+
+
+class _Hook:
+    """A module's hook that is never compiled, and does nothing in a copy or a saved model."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = torch.compiler.disable(function)
+
+    def __call__(self, *args: Any) -> None:
+        self._function(*args)
+
+    def __reduce__(self) -> Any:
+        return partial, (sys.audit, "hook")  # it takes any arguments, and loads without noisebatch
