@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from noisebatch.control.base import BoundedController, Observation, State
+from noisebatch.control.coupling import ADAM_FACTOR
 from noisebatch.control.estimators import clip
 from noisebatch.errors import POSITIVE, one_of
 
-# These three were chosen on the benchmark's mlp and cnn tasks. The first two are parts of the noise
+# These were chosen on the benchmark's mlp and cnn tasks. They are parts of the noise
 # scale: the largest batch that keeps the accuracy, and the batch at which a step does half of what
 # a noiseless one would.
 SAFE_FRACTION, CRITICAL_FRACTION = 0.25, 0.5
-ADAM_FACTOR = 2  # the noise scale in Adam's own geometry is up to this much larger
 LARGEST_CHANGE = 0.02  # of the logarithm of the size, in one step
 TRIAL_STEPS, TRIAL_RATIO = 12, 8
 FEWEST_STEPS = 300  # no batch should leave a run fewer, however noisy its gradients

@@ -4,13 +4,12 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from noisebatch.control.auto import best_batch, step_costs
+from noisebatch.control.auto import step_costs
 from noisebatch.control.base import BoundedController, Observation, State
+from noisebatch.control.coupling import ADAM_FACTOR
 from noisebatch.errors import POSITIVE
 
-# These two were chosen on the first two jobs of benchmarks/adaptive.
-CAUTION = 0.5  # of `best_batch`
-RAMP = 100  # the user's batches, for each one that a step may gain; a short job needs its steps
+RAMP = 50  # a step has k of the user's batches only after RAMP k²; a short job needs its steps
 TRIALS, TRIAL_MULTIPLE = 12, 4
 LEAST_SAVING = 0.15  # of the time of the user's batch
 USEFUL_COSTS = 16  # a batch of this many times the step's cost has little left to save
@@ -19,7 +18,7 @@ FIRST_READINGS, GAP_GROWTH, LONGEST_GAP = 10, 0.1, 100
 
 @dataclass(frozen=True, kw_only=True)
 class SavingController(BoundedController):
-    """Grows the batch as far as the noise allows, if that saves time.
+    """Grows the batch up to the noise scale, if that saves time.
 
     Once the noise first allows it, steps take turns between two sizes and are timed. They are taken
     even if `step_cost` is given, so that a rerun with the measured one is exact.
@@ -28,7 +27,7 @@ class SavingController(BoundedController):
         step_cost: a step's fixed time over the time for one example; None to measure it.
     """
 
-    coupling: str = "noise"
+    coupling: str = "capped"
     step_cost: float | None = None
 
     couples_trials = True
@@ -49,7 +48,7 @@ class SavingController(BoundedController):
         return state["trials_left"] > 0
 
     def size(self, state: State) -> int:
-        multiple = state["size"] // self.min_batch
+        multiple = round(state["size"] / self.min_batch)
         if self.is_timing(state):
             multiple = TRIAL_MULTIPLE if state["trials_left"] % 2 else 1
         return int(self.clamp(multiple * self.min_batch))
@@ -63,10 +62,10 @@ class SavingController(BoundedController):
             state["next_reading"] = steps + min(GAP_GROWTH * steps, LONGEST_GAP)
         if math.isnan(seen.noise_scale):
             return state
-        safe = CAUTION * best_batch(seen.noise_scale, None, seen.normalized)
-        allowed = self.clamp(min(safe, self.min_batch + state["examples"] / RAMP))
+        safe = seen.noise_scale * (ADAM_FACTOR if seen.normalized else 1)
+        allowed = self.clamp(min(safe, math.sqrt(self.min_batch * state["examples"] / RAMP)))
         if "step_cost" not in state:
-            return state | {"trials_left": TRIALS if allowed >= 2 * self.min_batch else 0}
+            return state | {"trials_left": TRIALS if allowed >= 1.5 * self.min_batch else 0}
         useful = USEFUL_COSTS * self.costs(state)["step_cost"]
         return state | {"size": self.min_batch if self.is_futile(state) else min(allowed, useful)}
 

@@ -77,6 +77,7 @@ class Adapter(Watcher):
         refuse_closures(optimizer)
         super().attach(model, optimizer, wrappers, population)
         self._wrappers = wrappers
+        self.decider.serve(self._job())
         self._gain.detach()
         self._gain.attach(optimizer)
 
@@ -94,6 +95,7 @@ class Adapter(Watcher):
             controller = controller.having(max_batch=start)
         self.decider.rebound(controller.in_multiples_of(start), afresh or start != self.start)
         self.start, self.setup = start, setup
+        self.decider.serve(self.decider.job._replace(batch=start))
 
     @property
     def has_held(self) -> bool:
@@ -101,7 +103,7 @@ class Adapter(Watcher):
 
     @property
     def needs_backward(self) -> bool:
-        return super().needs_backward or self._has_several or self.joiner.is_checking
+        return super().needs_backward or self._has_several or self._checks_loss
 
     def joinable(self, room: float = math.inf) -> int:
         """How many batches the next pass should have, if the job leaves `room` for so many."""
@@ -133,7 +135,7 @@ class Adapter(Watcher):
             self._set_gain(windows)
 
     def begin_backward(self, loss: Tensor, scale: Scale, part: float | None = None) -> None:
-        is_sum = self.joiner.is_sum(loss, scale, self._joined)
+        is_sum = self._checks_loss and self.joiner.is_sum(loss, scale, self._joined)
         unit = scale if is_sum else scale / self._joined
         self._scale, self._is_rescaled = scale, self._has_several or is_sum
         self._weight = self._listen(loss, unit, self._joined, part)
@@ -204,6 +206,10 @@ class Adapter(Watcher):
         return math.ceil(self.decider.batch_size / self.start) if self.start else 1
 
     @property
+    def _checks_loss(self) -> bool:
+        return self.joiner.is_checking and (self._windows_wanted > 1 or self.decider.timing)
+
+    @property
     def _has_several(self) -> bool:
         """Whether the step has other windows than this one."""
         return self.holds or self._held_windows > 0
@@ -237,8 +243,8 @@ class Adapter(Watcher):
             held.bring_back(parameters, self._scale / held.weight)
 
     def _set_gain(self, windows: int) -> None:
-        self.decider.serve(self._job())
-        self._gain.set(self.decider.gain(windows * self.start))
+        is_coupled = self._controller.coupling != "none"
+        self._gain.set(self.decider.gain(windows * self.start), windows if is_coupled else 1)
 
     def _job(self) -> Job:
         return super()._job()._replace(batch=self.start or None)
@@ -269,10 +275,10 @@ def refuse_closures(optimizer: Optimizer) -> None:
 
 
 def _controller_for(given: dict[str, Any]) -> Controller:
-    settings: Any = {"min_batch": 1, "coupling": "noise"} | given
+    settings: Any = {"min_batch": 1} | given
     settings["max_batch"] = int(given.get("max_batch", 1))
     if "C" not in given:
         return SavingController(**settings)
     if "step_cost" in given:
         raise InputError("a C sets the batch whatever a step costs; give C or step_cost")
-    return VarianceController(**settings)
+    return VarianceController(**{"coupling": "noise"} | settings)

@@ -15,7 +15,8 @@ from noisebatch.integrations.loaders import batch_size_of, drops_last
 from noisebatch.tensors.device import Scale, free_memory, memory_in_use, peak_memory, unscaled
 from noisebatch.tensors.nested import map_tensors, tensors_in
 
-FIRST_MULTIPLE, CHECKS = 4, 3
+# The first joined passes have their loss held against that of the latest single batches.
+CHECKS, FEWEST_CHECKED, LOSSES_KEPT = 3, 3, 8
 MEMORY_SHARE = 0.5  # of what is free
 
 
@@ -32,7 +33,7 @@ class Joiner:
     def __init__(self, is_wanted: bool | None) -> None:
         self._is_wanted, self.obstacle = is_wanted, ""
         self._limit = self._memory_before = 0
-        self._losses = deque[Tensor](maxlen=2 * FIRST_MULTIPLE)  # of single batches
+        self._losses = deque[Tensor](maxlen=LOSSES_KEPT)  # of single batches
         self._checks_left = CHECKS
 
     def attach(self, loader: Any, device: torch.device) -> None:
@@ -63,7 +64,7 @@ class Joiner:
         """How many batches the next pass may have."""
         if wanted == 1 or not self.may_join:
             return 1
-        if self.is_checking and (wanted < FIRST_MULTIPLE - 1 or not self._losses):
+        if self.is_checking and (wanted < FEWEST_CHECKED or len(self._losses) < LOSSES_KEPT):
             return 1  # a sum would not stand out
         if not self._limit:
             # The peak so far is an upper bound on what one batch needs.
@@ -88,8 +89,6 @@ class Joiner:
 
     def is_sum(self, loss: Tensor, scale: Scale, batches: int) -> bool:
         """Whether this pass's loss is the sum of its batches' losses, and not their mean."""
-        if not self.is_checking:
-            return False
         size = unscaled(loss.detach().abs().reshape(()), scale)
         if batches == 1:
             self._losses.append(size)

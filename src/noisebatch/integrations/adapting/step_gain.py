@@ -1,25 +1,29 @@
-"""A factor on the learning rate that only the optimizer's own update sees."""
+"""The settings for a larger batch, which only the optimizer's own update sees."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
+
+LEAST_BETAS = 0.7, 0.9
 
 
 class StepGain:
-    """Multiplies the rates for each update, and puts them back after it.
+    """Multiplies the rates for each update, and keeps Adam's half-lives in examples.
 
-    Many schedulers compute each rate from the one before, so a lasting change would compound.
+    All is put back after it. Many schedulers compute each rate from the one before, so a lasting
+    change would compound.
     """
 
     def __init__(self) -> None:
-        self.factor = 1.0
-        self._rates: list[tuple[dict[str, Any], Any]] = []
+        self.factor, self._multiple = 1.0, 1
+        self._own: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._hooks = ExitStack()
 
-    def set(self, factor: float) -> None:
-        self.factor = factor
+    def set(self, factor: float, multiple: int) -> None:
+        """For a step on `multiple` times the user's batch."""
+        self.factor, self._multiple = factor, multiple
 
     def attach(self, optimizer: Optimizer) -> None:
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
@@ -44,12 +48,17 @@ class StepGain:
 
     def _apply(self, optimizer: Optimizer) -> None:
         # A subclass's step may call its parent's, which runs the hooks again.
-        if not self._rates and self.factor != 1:
-            self._rates = [(g, g["lr"]) for g in optimizer.param_groups if g.get("lr") is not None]
-            for group, rate in self._rates:
-                group["lr"] = rate * self.factor
+        if self._own or self.factor == self._multiple == 1:
+            return
+        for group in optimizer.param_groups:
+            changes = {} if group.get("lr") is None else {"lr": group["lr"] * self.factor}
+            if isinstance(optimizer, Adam):  # other optimizers mean other things by betas
+                pairs = zip(group["betas"], LEAST_BETAS, strict=True)
+                changes["betas"] = tuple(max(b**self._multiple, min(b, low)) for b, low in pairs)
+            self._own.append((group, {name: group[name] for name in changes}))
+            group.update(changes)
 
     def _restore(self, *_: Any) -> None:
-        for group, rate in self._rates:
-            group["lr"] = rate
-        self._rates = []
+        while self._own:
+            group, settings = self._own.pop()
+            group.update(settings)

@@ -22,8 +22,9 @@ class AdaptiveBatch(Adapting, NoiseMonitor):
     Args:
         C: the batch aims at C / micro_batch times the noise scale, whatever that saves or loses.
             Left out, it grows only as far as keeps the accuracy and saves time.
-        coupling: how the learning rate follows the batch: `noise`, `linear`, `sqrt` or `none`.
-            Schedulers never see the factor, which is logged as `lr_gain`.
+        coupling: how the learning rate follows the batch: `capped` (the default without a C),
+            `noise` (the default with one), `linear`, `sqrt` or `none`. Schedulers never see the
+            factor, which is logged as `lr_gain`.
         max_batch: by default, 16 times the starting batch. That is the loader's batch times
             accumulation and devices, and it is also the smallest.
         step_cost: that of an earlier run, to repeat it. Left out, it is measured.
