@@ -143,15 +143,17 @@ def test_two_backward_calls_on_one_forward_give_no_wrong_reading(caplog):
     assert "two backward calls" in caplog.text
 
 
-@pytest.mark.parametrize("watched", ["inner", "outer"])
-def test_a_compiled_model_is_read(watched):
+def test_a_compiled_model_is_read_from_outside(caplog):
     model, optimizer = job(rate=0)
     expected = oracle.loop(model, cross_entropy, X[:32], Y[:32], 8)
-    compiled = torch.compile(model, backend="eager")
-    monitor = watch(model if watched == "inner" else compiled, optimizer, 8, every=4)
-    train(compiled, optimizer, [(X[:32], Y[:32])] * 10)
-    oracle.assert_matches(monitor.reading, expected)
-    assert not is_intercepting()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with watch(model, optimizer) as inside:
+        train(compiled, optimizer, [(X[:32], Y[:32])] * 3)
+    assert inside.reading is None
+    assert "torch.compile" in caplog.text
+    with watch(compiled, optimizer, 8, every=4) as outside:
+        train(compiled, optimizer, [(X[:32], Y[:32])] * 10)
+    oracle.assert_matches(outside.reading, expected)
 
 
 def test_copies_failures_and_closing_leave_nothing_behind():

@@ -69,11 +69,12 @@ class Job(NamedTuple):
     options: dict = {}  # noqa: RUF012
     accumulated: int = 1
     batch: int = 8
+    batches: int | None = None
 
     def loader(self):
         """The batches that Accelerate would give this rank."""
         rank, ranks = _place()
-        rows = torch.arange(len(ROWS)).view(-1, ranks, self.batch)[:, rank].flatten()
+        rows = torch.arange(len(ROWS)).view(-1, ranks, self.batch)[: self.batches, rank].flatten()
         return DataLoader(Subset(ROWS, rows.tolist()), self.batch)
 
     def one_line(self, model, optimizer, loader):
@@ -175,7 +176,7 @@ def lightning(job, package=L):
     quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
     package.Trainer(
         max_epochs=1,
-        callbacks=(noise := job.callback(noisebatch)),
+        callbacks=[noise] if (noise := job.callback(noisebatch)) else [],
         accumulate_grad_batches=job.accumulated,
         gradient_clip_val=CLIP,
         use_distributed_sampler=False,

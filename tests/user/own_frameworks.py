@@ -21,8 +21,7 @@ jobs = {
     "adapted": Job("adapt", pinned, 2),
 }
 runs = {(f.__name__, name): (f, job) for f in FRAMEWORKS for name, job in jobs.items()}
-uneven = Job("adapt", {"C": 40, "micro_batch": 4}, batch=(8, 12)[rank])
-uneven = type("Uneven", (Job,), {"loader": lambda job: list(Job.loader(job))[:16]})(*uneven)
+uneven = Job("adapt", {"C": 40, "micro_batch": 4}, batch=(8, 12)[rank], batches=16)
 for key, (framework, job) in (runs | {("lightning", "uneven"): (lightning, uneven)}).items():
     weights, noise, optimizer = framework(job)
     reading = noise and (noise.reading.batch_size, noise.reading.grad_norm, noise.reading.snr)

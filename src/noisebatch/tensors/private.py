@@ -46,6 +46,13 @@ def is_compiled(module: nn.Module) -> bool:
     return wrapped or "_orig_mod" in module._modules
 
 
+def is_within_compiled() -> bool:
+    """Whether the caller is being compiled, or is called by code that is."""
+    return torch.compiler.is_compiling() or bool(
+        torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

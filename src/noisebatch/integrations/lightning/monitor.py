@@ -53,7 +53,7 @@ class NoiseMonitor(Watching, Callback):
         self.watcher = watcher
         self._scaler: torch.amp.GradScaler | None = None
         self._scale: Scale = 1.0
-        self._served: tuple[int, int] | None = None  # the optimizer and the loader, by `id`
+        self._served: list[Any] = [None, None]  # the optimizer and the loader
         self._manual: LoopHooks | None = None
         self._unlogged: dict[str, float] = {}
         self._is_in_window = False
@@ -130,11 +130,11 @@ class NoiseMonitor(Watching, Callback):
     def _serve(self, trainer: Trainer, pl_module: LightningModule) -> bool:
         """Returns whether the optimizer or the loader is new."""
         optimizer, loader = trainer.optimizers[0], trainer.train_dataloader
-        if self._served == (served := (id(optimizer), id(loader))):
+        if self._served[0] is optimizer and self._served[1] is loader:
             return False
         wrappers = ddp_wrappers(pl_module if (model := trainer.strategy.model) is None else model)
         self.watcher.attach(pl_module, optimizer, wrappers, population_of(loader))
-        self._served = served
+        self._served = [optimizer, loader]
         return True
 
     def _before_pass(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
@@ -150,7 +150,7 @@ class NoiseMonitor(Watching, Callback):
         if self._manual is not None:
             self._manual.close()
         self.watcher.detach()
-        self._served, self._manual, self._is_in_window = None, None, False
+        self._served, self._manual, self._is_in_window = [None, None], None, False
 
     def _end_window_if_over(self, trainer: Trainer) -> None:
         """Read the step, before anything has touched `.grad`."""

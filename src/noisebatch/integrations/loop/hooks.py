@@ -17,7 +17,7 @@ from noisebatch.integrations.parallel import ddp_wrappers
 from noisebatch.integrations.watcher import Watcher
 from noisebatch.tensors.device import Scale
 from noisebatch.tensors.nested import tensors_in
-from noisebatch.tensors.private import times_changed
+from noisebatch.tensors.private import is_within_compiled, times_changed
 from noisebatch.tensors.ranks import is_sharded
 
 log = logging.getLogger("noisebatch")
@@ -95,7 +95,10 @@ class LoopHooks:
         """For a loop that calls parts of the model, and not the whole."""
         self._hook_modules([part for each in self._entrances for part in each.children()])
         if not self._entrances:
-            self._warn("noisebatch sees no call of the model; write model(x), not model.forward(x)")
+            self._warn(
+                "noisebatch sees no call of the model; give it the module that your loop calls, "
+                "after model = torch.compile(model)"
+            )
 
     def end_window(self) -> None:
         self.rest()
@@ -191,13 +194,14 @@ class LoopHooks:
 
 
 class _Hook:
-    """A module's hook that is never compiled, and does nothing in a copy or a saved model."""
+    """A module's hook that does nothing in compiled code, in a copy or in a saved model."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function = torch.compiler.disable(function)
+        self._function = function
 
     def __call__(self, *args: Any) -> None:
-        self._function(*args)
+        if not is_within_compiled():
+            self._function(*args)
 
     def __reduce__(self) -> Any:
         return partial, (sys.audit, "hook")  # it takes any arguments, and loads without noisebatch

@@ -40,6 +40,8 @@ class Planner:
         if self._wait and len(set(counts)) == 1:
             self._wait -= 1
             return None
+        if not loss.isfinite():  # the search marks rows with NaN
+            return None
         # Checkpoints run parts of the model again.
         with random_streams_restored(), state_reset(model), set_detect_anomaly(False):
             try:
