@@ -60,6 +60,7 @@ bench: $(INSTALLED)
 	cp $(OUT)/controllers/controllers.png docs/figures/
 	$(BENCH)/adam_geometry.py $(OUT)/controllers/mlp/final/fixed_64_0 $(OUT)/controllers/mlp/final/fixed_256_0
 	PYTHONPATH=benchmarks $(BIN)/python -m untuned.compare --cifar10=$(CIFAR) --fashion="$(FASHION)" $(OUT)/untuned
+	PYTHONPATH=benchmarks $(BIN)/python -m adaptive.compare --cifar10=$(CIFAR) --fashion="$(FASHION)" $(OUT)/adaptive
 	$(BENCH)/efficient.py $(OUT)/efficient $(CIFAR)
 	$(BENCH)/optimizers.py $(OUT)/optimizers "$(FASHION)"
 	$(BENCH)/convex.py "$(LIBSVM)/a9a.bz2"

@@ -26,7 +26,7 @@ L.seed_everything(0)
 images, labels = (torch.as_tensor(array) for array in load_digits(return_X_y=True))
 loader = DataLoader(TensorDataset(images.float() / 16, labels), batch_size=32, shuffle=True)
 
-adaptive = noisebatch.AdaptiveBatch(C=16)  # or noisebatch.NoiseMonitor(), to watch only
-trainer = L.Trainer(max_epochs=5, callbacks=[adaptive], log_every_n_steps=5)
+adaptive = noisebatch.AdaptiveBatch()  # or noisebatch.NoiseMonitor(), to watch only
+trainer = L.Trainer(max_epochs=10, callbacks=[adaptive])
 trainer.fit(Classifier(), loader)
 print(f"batch 32 → {adaptive.batch_size}, noise scale {adaptive.noise_scale:.0f}")

@@ -1,27 +1,24 @@
-"""Measure gradient noise in a plain PyTorch loop: `measure_noise` takes the place of `backward`."""
+"""Let the noise choose the batch of a plain PyTorch loop. Only the call of `adapt` is new."""
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import noisebatch
 
 torch.manual_seed(0)
 images, labels = (torch.as_tensor(array) for array in load_digits(return_X_y=True))
-images = images.float() / 16
+loader = DataLoader(TensorDataset(images.float() / 16, labels), batch_size=32, shuffle=True)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10 * len(loader))
 
-for epoch in range(5):
-    readings = []
-    for rows in torch.randperm(len(labels)).split(128):
+loader = noisebatch.adapt(model, optimizer, loader, scheduler=scheduler)
+for epoch in range(10):
+    for inputs, targets in loader:
         optimizer.zero_grad()
-        readings.append(
-            noisebatch.measure_noise(
-                model, nn.CrossEntropyLoss(), images[rows], labels[rows], dataset_size=len(labels)
-            )
-        )
+        nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
-    # One batch's signal is often negative, so add up before dividing.
-    scale = sum(r.example_variance for r in readings) / sum(r.signal for r in readings)
-    print(f"epoch {epoch}: loss {readings[-1].loss:.3f}, noise scale {scale:.0f}")
+        scheduler.step()
+    print(f"epoch {epoch}: batch {loader.batch_size}, noise scale {loader.noise_scale:.0f}")

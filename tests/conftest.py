@@ -64,6 +64,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def accelerate_forgotten():
+    """It keeps its device and its precision for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     """Runs the command line in this process. Unless `fails`, the run must succeed."""

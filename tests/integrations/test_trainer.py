@@ -41,7 +41,6 @@ def train(folder, *callbacks, lora=False, resume=None, **settings):
     )
     trainer = transformers.Trainer(model, arguments, train_dataset=ROWS, callbacks=list(callbacks))
     trainer.train(resume)
-    AcceleratorState._reset_state(reset_partial_state=True)
     return trainer
 
 

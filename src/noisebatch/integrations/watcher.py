@@ -182,7 +182,7 @@ class Watcher:
     def _end_step(self, summed: bool, examples: int | None = None) -> dict[str, float]:
         decider, device = self.decider, self._optimizer.param_groups[0]["params"][0].device
         if not self._is_agreed:  # ranks that read differently would choose different batches
-            sizes, self._is_agreed = set(*self.ranks.gather(self._population or 0)), True
+            sizes, self._is_agreed = set(self.ranks.gather(self._population or 0)[0]), True
             self._population = self._population if len(sizes) == 1 else None
         reading = self.meter.read(self._scale, self._population, self.ranks, summed, examples)
         if decider.timing:
