@@ -60,6 +60,7 @@ def main(asked):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     out, *names = asked.names
     (out := Path(out)).mkdir(parents=True, exist_ok=True)
     print("| Job | Batch | Grown to | Time | Score | Spread | Adaptive | Speed | 4× | Speed |")

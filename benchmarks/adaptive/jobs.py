@@ -157,7 +157,7 @@ def trainer(trial, name="sentence-transformers/all-MiniLM-L6-v2"):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     train, *held_out = (
         [{**tokenizer(text, truncation=True, max_length=24), "label": y} for text, y in part]
-        for part in data.code_lines(4000)
+        for part in data.code_lines(1600)
     )
     kind = transformers.AutoModelForSequenceClassification
     model = kind.from_pretrained(name, num_labels=len(data.PACKAGES))
