@@ -3,6 +3,7 @@ import math
 import pytest
 
 from noisebatch.control.rate_search import MOST_PILOTS, search_rate
+from noisebatch.errors import Diverged
 
 
 @pytest.mark.parametrize("best", [0.002, 0.05, 0.11, 1.0])
@@ -20,4 +21,5 @@ def test_it_comes_down_from_rates_that_blow_up():
 
 
 def test_it_gives_up_if_all_do():
-    assert search_rate(lambda _: math.inf, 0.05) is None
+    with pytest.raises(Diverged, match="every pilot"):
+        search_rate(lambda _: math.inf, 0.05)

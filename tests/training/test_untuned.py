@@ -27,6 +27,7 @@ def stored(run):
         f"{BLOBS} optimizer=saga data.val_fraction=0",
         f"{SMALL} optimizer=adamw data.crop=1",
         f"{SMALL} optimizer=muon",
+        f"{SMALL} optimizer=adamw controller=cost controller.step_cost=20",
     ],
 )
 def test_pilots_leave_no_trace_but_their_rate(settings, train):
@@ -36,6 +37,15 @@ def test_pilots_leave_no_trace_but_their_rate(settings, train):
     run.assert_same_run_as(
         train(f"{settings} optimizer.lr={run.summary['peak_lr']} budget.steps=30")
     )
+
+
+def test_pilots_take_the_batch_that_the_cost_points_to(train):
+    def pilots(controller):
+        summary = train(f"{PLANE} {controller} optimizer=adamw budget.steps=30").summary
+        return dict(summary["pilot_losses"])
+
+    by_cost = pilots("controller=cost controller.step_cost=64 controller.max_batch=64")
+    assert by_cost == pytest.approx(pilots("controller=fixed controller.batch_size=64"))
 
 
 def test_pilots_are_the_default_for_ones_own_data_or_model(train):

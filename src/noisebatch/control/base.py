@@ -120,6 +120,11 @@ class Controller(ABC):
     def first_size(self) -> float:
         return self.clamp(self.batch_size)
 
+    @property
+    def reference_batch(self) -> float:
+        """The batch that the optimizer's β₂ is meant for."""
+        return self.first_size
+
     def clamp(self, size: float) -> float:
         smallest, largest = self.bounds
         return min(max(size, smallest), largest)

@@ -36,6 +36,11 @@ class CostController(BoundedController):
     def start(self) -> State:
         return super().start() | {"trials": 0, "first": math.inf, "seconds": math.inf, "top": 0}
 
+    @property
+    def reference_batch(self) -> float:
+        """The usual first batch, since its own is only where the timing starts."""
+        return BoundedController.batch_size
+
     def is_timing(self, state: State) -> bool:
         return not state["top"]
 

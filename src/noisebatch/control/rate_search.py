@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from noisebatch.errors import Diverged
+
 PILOT_SHARE = 0.06  # of the run's budget
 FACTOR = 3.0  # between neighbouring rates
 MOST_PILOTS = 6  # that run to their end
@@ -42,20 +44,20 @@ def has_blown_up(loss: float, first: float) -> bool:
     return not loss <= first + 100 * loss_unit(first)
 
 
-def search_rate(loss_at: Callable[[float], float], start: float) -> Search | None:
-    """Walk downhill from `start` until the best rate has a worse one on both sides.
-
-    Returns None if every pilot blew up.
-    """
+def search_rate(
+    loss_at: Callable[[float], float], start: float, on_pilot: Callable[[], object] = lambda: None
+) -> Search:
+    """Walk downhill from `start` until the best rate has a worse one on both sides."""
     losses: dict[int, float] = {}
     pending: int | None = 0
     while pending is not None and len(losses) < MOST_ATTEMPTS:
         loss = loss_at(start * FACTOR**pending)
         losses[pending] = loss if math.isfinite(loss) else math.inf
         pending = _next_level(losses)
+        on_pilot()
     best = min(losses, key=lambda level: (losses[level], level))
     if math.isinf(losses[best]):
-        return None
+        raise Diverged("every pilot blew up, down to the smallest rate; check the data and loss")
     rate = start * FACTOR ** (best + _offset(losses, best))
     return Search(rate, {start * FACTOR**k: losses[k] for k in sorted(losses)})
 

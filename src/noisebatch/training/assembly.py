@@ -41,6 +41,9 @@ def build_controller(settings: Settings, population: int | None) -> Controller:
     kind, name = factory(settings["optimizer"], "optimizer").func, settings["optimizer"]["name"]
     if not (isinstance(kind, type) and issubclass(kind, GradientOptimizer)):
         raise InputError("optimizer._target_ must be a noisebatch.optim.base.GradientOptimizer")
+    samples = Budget.of(settings["budget"], population).samples
+    if isinstance(controller, CostController) and samples:
+        controller = controller.up_to(max(samples // FEWEST_STEPS, controller.min_batch))
     if population is None:
         if kind.finite_sum:
             raise InputError(
@@ -115,12 +118,7 @@ def build_learner(
     settings: Settings, splits: Splits, model: nn.Module, ranks: Ranks = ALONE
 ) -> Learner:
     population, noise, node = splits.train.size, settings["noise"], settings["optimizer"]
-    controller, budget = (
-        build_controller(settings, population),
-        Budget.of(settings["budget"], population),
-    )
-    if isinstance(controller, CostController) and budget.samples:
-        controller = controller.up_to(max(budget.samples // FEWEST_STEPS, controller.min_batch))
+    controller = build_controller(settings, population)
     batches = Batches(population, *controller.bounds, controller.micro_batch, ranks.count)
     optimizer = build_optimizer(settings, model, batches)
     if optimizer.block_size > 1 and isinstance(controller, BoundedController):

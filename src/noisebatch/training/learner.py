@@ -98,7 +98,7 @@ class Learner(LightningModule):
     def _tune_optimizer(self, draw: Draw) -> float:
         """Returns the step's rate."""
         decider, batch = self.resizer.decider, draw.wanted
-        self.optimizer.set_batch(batch / decider.controller.first_size)
+        self.optimizer.set_batch(batch / decider.controller.reference_batch)
         cost = decider.costs.get("step_cost")
         return self.rate.apply(self.spent, batch, decider.gain(batch), draw.cut, cost)
 

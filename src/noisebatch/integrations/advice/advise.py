@@ -12,7 +12,7 @@ from noisebatch.control.auto import FEWEST_STEPS, best_batch, step_costs
 from noisebatch.control.coupling import rate_gain, takes_normalized_steps
 from noisebatch.control.rate_search import LEAST_STEPS, MOST_STEPS, PILOT_SHARE, search_rate
 from noisebatch.control.recommendation import round_batch
-from noisebatch.errors import POSITIVE, Diverged, InputError, whole_from
+from noisebatch.errors import POSITIVE, InputError, whole_from
 from noisebatch.formats.files import transient_bar
 from noisebatch.integrations.advice.evidence import Advice
 from noisebatch.integrations.advice.stand_in import StandIn
@@ -89,14 +89,11 @@ def advise(
 
         def loss_at(rate: float) -> float:
             loss, scales[rate] = job.pilot(tried, rate, length)
-            bar.update()
             return loss
 
         start = max(float(group["lr"]) for group in own.param_groups)
         start = (start or 1e-3) if normalized else max(start, SGD_START)
-        found = search_rate(loss_at, start)
-    if found is None:
-        raise Diverged("every pilot blew up, down to the smallest rate; check the data and loss")
+        found = search_rate(loss_at, start, bar.update)
     measured = scales[min(found.losses, key=found.losses.__getitem__)]
     # Where noise drowns the signal, all that is known is that the scale is above the pilot's reach.
     scale = LIKELY_NOISE_SCALE if math.isnan(measured) else GROWTH * min(measured, tried * length)

@@ -17,7 +17,7 @@ from noisebatch.control.rate_search import (
     has_blown_up,
     search_rate,
 )
-from noisebatch.errors import Diverged, Stopped
+from noisebatch.errors import Stopped
 from noisebatch.formats.files import transient_bar
 from noisebatch.tensors.random_streams import random_streams_restored
 from noisebatch.tensors.sandbox import state_restored
@@ -25,21 +25,14 @@ from noisebatch.training.budget import Budget
 from noisebatch.training.learner import Learner
 from noisebatch.training.resizer import BatchResizer
 
-NEVER = 1 << 60
+NEVER, HARMLESS_RATE = 1 << 60, 1e-8
 
 
 def choose_rate(learner: Learner, start: float) -> None:
     """Give the learner the rate that its pilots point to."""
-    pilots, began = _Pilots(learner), time.perf_counter()
+    began, pilots = time.perf_counter(), _Pilots(learner)
     with transient_bar("Trying rates", unit=" pilots") as bar:
-
-        def loss_at(rate: float) -> float:
-            bar.update()
-            return pilots.loss_at(rate)
-
-        found = search_rate(loss_at, start)
-    if found is None:
-        raise Diverged("every pilot blew up, down to the smallest rate")
+        found = search_rate(pilots.loss_at, start, bar.update)
     seconds = learner.data.ranks.largest(time.perf_counter() - began)
     losses = [[rate, loss if math.isfinite(loss) else None] for rate, loss in found.losses.items()]
     lr = found.for_whole_run(pilots.steps, learner.resizer.decider.job.normalized)
@@ -60,11 +53,16 @@ class _Pilots:
         self._weights = copy.deepcopy(learner.state_dict())
         self._precision = learner.trainer.precision_plugin
         self._loss_scale = self._precision.state_dict()
+        self._batch = self._fixed_batch()
 
     def loss_at(self, rate: float) -> float:
         """On validation data or, if there is none, in the last third of the pilot."""
         learner, budget = self._learner, self._budget
-        with self._leaving_no_trace(rate):
+        own = learner.resizer.decider
+        decider = Decider(own.controller, own.every)
+        if self._batch is not None:
+            decider = Decider(FixedController(batch_size=self._batch), NEVER)
+        with self._leaving_no_trace(rate, budget, decider):
             losses = list(self._train())
             self.spent += learner.spent.grad_evals
             if has_blown_up(losses[-1], losses[0]):
@@ -92,15 +90,16 @@ class _Pilots:
                 return
 
     @contextmanager
-    def _leaving_no_trace(self, lr: float) -> Iterator[None]:
-        learner = self._learner
-        rate = replace(learner.rate, lr=lr, budget=self._budget)
+    def _leaving_no_trace(self, lr: float, budget: Budget, decider: Decider) -> Iterator[None]:
+        learner, own = self._learner, self._learner.resizer
+        rate = replace(learner.rate, lr=lr, budget=budget)
+        decider.serve(own.decider.job)
         try:
             with (
                 random_streams_restored(),
                 state_restored(learner.model),
                 state_restored(learner.task_modules),
-                learner.trying(rate, self._fresh_resizer()),
+                learner.trying(rate, BatchResizer(replace(own.meter), decider, own.data)),
             ):
                 yield
         finally:
@@ -108,12 +107,15 @@ class _Pilots:
             learner.data.rewind()
             self._precision.load_state_dict(self._loss_scale)
 
-    def _fresh_resizer(self) -> BatchResizer:
-        """It keeps the first batch, if the rate follows the batch or the batch the clock."""
-        own = self._learner.resizer
-        controller, meter = own.decider.controller, replace(own.meter)
-        decider = Decider(controller, own.decider.every)
-        if controller.coupling != "none" or decider.timing or len(set(controller.bounds)) == 1:
-            decider = Decider(FixedController(batch_size=round(controller.first_size)), NEVER)
-        decider.serve(own.decider.job)
-        return BatchResizer(meter, decider, own.data)
+    def _fixed_batch(self) -> int | None:
+        """The batch that the rate will belong to. None if the pilots' own controller sets it."""
+        own = self._learner.resizer.decider
+        if own.controller.coupling != "none" or len(set(own.controller.bounds)) == 1:
+            return round(own.controller.first_size)
+        if not own.timing:
+            return None
+        decider = Decider(own.controller, NEVER)
+        with self._leaving_no_trace(HARMLESS_RATE, Budget({"steps": MOST_STEPS}), decider):
+            next((loss for loss in self._train() if not decider.timing), None)
+            self.spent += self._learner.spent.grad_evals
+        return decider.batch_size
