@@ -5,17 +5,18 @@ import gc
 import io
 import logging
 import weakref
+from itertools import chain, pairwise
 
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.state import AcceleratorState
 from support import oracle
 from support.lightning_job import X, Y
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.optim.lr_scheduler import OneCycleLR, StepLR
+from torch.optim.lr_scheduler import ChainedScheduler, OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from noisebatch import adapt, watch
@@ -85,7 +86,7 @@ def test_a_scalers_factor_is_found_and_a_skipped_step_forgotten(device):
 def test_held_gradients_survive_a_scale_that_grows(is_wrapped):
     (model, optimizer), (large, same) = job(), job()
     scaler = torch.amp.GradScaler("cpu", growth_interval=3)
-    AcceleratorState(cpu=True)
+    Accelerator(cpu=True)
     wrapped = AcceleratedOptimizer(optimizer, False, scaler) if is_wrapped else None
     adapted = adapt(model, wrapped or optimizer, loader(size=136), join=False, **pinned())
     scaled(model, optimizer, adapted, scaler, wrapped)
@@ -203,15 +204,123 @@ def test_joined_batches_keep_each_example_and_the_schedule_on_time():
         sizes = train(model, optimizer, adapted, loss_fn, scheduler.step)
         assert sorted(seen[-500:]) == list(range(500))
     assert sizes == [32] * 15 + [20]
+    assert adapted.dataset is data.dataset
     assert scheduler.last_epoch == adapted.steps == 3 * 63
 
 
-def test_a_schedule_by_epochs_is_left_alone():
+def test_only_schedules_by_steps_are_stepped_for_joined_batches():
     model, optimizer = job()
-    scheduler = StepLR(optimizer, 1)
-    adapted = adapt(model, optimizer, loader(), scheduler=scheduler, **pinned())
-    assert max(train(model, optimizer, adapted)) == 32
-    assert scheduler.last_epoch == 0
+    seldom, inner, plateau = (
+        StepLR(optimizer, 9),
+        StepLR(optimizer, 99),
+        ReduceLROnPlateau(optimizer),
+    )
+    schedulers, counts = [seldom, chained := ChainedScheduler([inner]), plateau], []
+
+    def after():
+        chained.step()
+        plateau.step(0.0)
+        counts.append(adapted.steps)
+        if adapted.steps % 100 == 0:
+            seldom.step()
+
+    adapted = adapt(model, optimizer, list(loader()) * 5, scheduler=schedulers, **pinned(56))
+    assert max(train(model, optimizer, adapted, after=after)) == 56
+    assert (seldom.last_epoch, inner.last_epoch, plateau.last_epoch) == (3, 320, len(counts))
+
+
+def clips_values(model, optimizer, batches):
+    for x, y in batches:
+        optimizer.zero_grad(set_to_none=False)
+        cross_entropy(model(x), y).backward()
+        model[0].weight.grad.add_(model[0].weight.detach(), alpha=0.1)
+        nn.utils.clip_grad_value_(model.parameters(), 0.05)
+        optimizer.step()
+
+
+def throws_passes_away(model, optimizer, batches):
+    for x, y in batches:
+        model(x).sum().backward()
+        optimizer.zero_grad()
+        cross_entropy(model(x), y).backward()
+        optimizer.step()
+        model(x).square().sum().backward()  # as a generator's loss does to its critic
+
+
+def gives_a_closure(model, optimizer, batches):
+    for x, y in batches:
+
+        def closure(x=x, y=y):
+            optimizer.zero_grad()
+            (loss := cross_entropy(model(x), y)).backward()
+            return loss
+
+        assert optimizer.step(closure) > 0
+
+
+def fetches_before_backward(model, optimizer, batches):
+    batch = next(more := iter(batches))
+    while batch is not None:
+        loss, batch = cross_entropy(model(batch[0]), batch[1]), next(more, None)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def reads_ahead(model, optimizer, batches):
+    train(model, optimizer, (batch for batch, _ in pairwise(chain(batches, [None]))))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [clips_values, throws_passes_away, gives_a_closure, fetches_before_backward, reads_ahead],
+)
+def test_a_loops_habits_act_on_the_whole_step(loop):
+    (model, optimizer), (large, same) = job(), job()
+    sizes = [8, 32, 32, 24, 8] if loop is reads_ahead else [8, 32, 32, 32]
+    join = None if loop in (fetches_before_backward, reads_ahead) else False
+    with adapt(model, optimizer, loader(size=104), join=join, **pinned()) as adapted:
+        loop(model, optimizer, adapted)
+    with watch(large, same, 4, dataset_size=104) as monitor:
+        loop(large, same, zip(*(t[:104].split(sizes) for t in (X, Y)), strict=True))
+    assert_same(model, large)
+    oracle.assert_matches(adapted.reading, monitor.reading)
+
+
+def test_a_short_last_window_is_not_taken_for_the_rule():
+    model, optimizer = job()
+    adapted, updates = adapt(model, optimizer, loader(size=104), **pinned()), []
+    optimizer.register_step_post_hook(lambda *_: updates.append(adapted.steps))
+    for _ in range(3):
+        for count, (x, y) in enumerate(adapted, 1):
+            cross_entropy(model(x), y).backward()
+            if count % 2 == 0 or count == len(adapted):
+                optimizer.step()
+                optimizer.zero_grad()
+    assert updates[-4:] == [16, 18, 20, 21]
+
+
+def test_both_models_of_a_gan_are_read():
+    def read(*watched):
+        (maker, its), (critic, other) = job(rate=0), job(rate=0)
+        critic.insert(0, nn.Linear(3, 6))
+        pairs = {"maker": (maker, its), "critic": (critic, other)}
+        monitors = [watch(*pairs[name], 8, every=1) for name in watched]
+        for _ in range(2):
+            other.zero_grad()
+            critic(X[:32, :3]).mean().backward()
+            critic((made := maker(X[32:64])).detach()).square().mean().backward()
+            other.step()
+            its.zero_grad()
+            cross_entropy(critic(made), Y[:32]).backward()
+            its.step()
+        for monitor in monitors:
+            monitor.close()
+        return [monitor.reading for monitor in monitors]
+
+    for found, alone in zip(read("maker", "critic"), read("maker") + read("critic"), strict=True):
+        oracle.assert_matches(found, alone)
+    assert not is_intercepting()
 
 
 class Unsized:

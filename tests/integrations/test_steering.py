@@ -130,6 +130,7 @@ def test_no_hook_is_overwritten_and_a_second_fit_is_like_the_first():
     class Witness(Callback):
         def on_after_backward(self, trainer, module):
             assert not {"on_before_optimizer_step", "configure_gradient_clipping"} & {*vars(module)}
+            assert all(parameter.grad is not None for parameter in module.parameters())
             assert not vars(self).keys() & vars(Callback).keys()
 
     noise, modules = pinned(32, "linear", join=False), [Classifier(), Classifier()]

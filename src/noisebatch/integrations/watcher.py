@@ -104,6 +104,10 @@ class Watcher:
             )
             self._begin_backward = self._pass.enter_context(watching)
 
+    def around_forward(self) -> ExitStack:
+        """Already entered, and to be closed after the forward pass."""
+        return ExitStack()
+
     def begin_backward(self, loss: Tensor, scale: Scale, part: float | None = None) -> None:
         """`loss` is `scale` times `part` of the pass's mean loss.
 
@@ -160,6 +164,9 @@ class Watcher:
     def _may_update(self) -> bool:
         return True
 
+    def _count_passes(self, passes: int) -> None:
+        self.passes = passes or self.passes
+
     def _forget_passes(self) -> None:
         self.meter.discard()
         self._backward_calls = 0
@@ -192,7 +199,8 @@ class Watcher:
         if self._pace is not None:
             self._pace.end_step(now(device), self.ranks.largest)
         if reading is not None:
-            self.reading, self.passes = reading, self._backward_calls or self.passes
+            self.reading = reading
+            self._count_passes(self._backward_calls)
         self._backward_calls = 0
         if reading is None or not math.isfinite(reading.grad_norm):  # an overflow
             return {}

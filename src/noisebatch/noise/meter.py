@@ -212,9 +212,14 @@ class NoiseMeter:
         count, squares = norms.shape[1], norms.square().mean(1).repeat(3)
         self._tally = Tally.of(squares, 1, count, count, size, 1, math.nan, 0)
 
-    def discard(self) -> None:
-        """Forget the step in progress."""
-        self._tally, self._norms, self._miniatures, self._is_one_pass = None, [], [], False
+    @property
+    def tally(self) -> Tally | None:
+        """That of the step so far."""
+        return self._tally
+
+    def discard(self, back_to: Tally | None = None) -> None:
+        """Forget the step in progress, or what it has gained since an earlier tally."""
+        self._tally, self._norms, self._miniatures, self._is_one_pass = back_to, [], [], False
 
     def micro_batch_for(self, examples: int, alone: bool = True) -> int:
         if alone and self.halve and examples < 2 * self.micro_batch:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
 from noisebatch.errors import NoisebatchError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 divide_each_, norm_of_each = torch._foreach_div_, torch._foreach_norm
-multiply_each_ = torch._foreach_mul_
+multiply_each_, times_each = torch._foreach_mul_, torch._foreach_mul
 copy_each_, subtract_each = torch._foreach_copy_, torch._foreach_sub
 unintercepted = torch._C.DisableTorchFunction
 # A module's own, as the live tables that its `forward` reads.
@@ -51,6 +52,21 @@ def is_within_compiled() -> bool:
     return torch.compiler.is_compiling() or bool(
         torch._C._dynamo.eval_frame.get_eval_frame_callback()
     )
+
+
+class Mode(TorchFunctionMode):
+    """It may be closed before modes that were opened after it."""
+
+    def __exit__(self, *_: object) -> None:
+        later = list(iter(torch._C._pop_torch_function_stack, self))
+        for mode in reversed(later):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def steps_taken(scheduler: Any) -> int:
+    """A chain of schedulers keeps no count of its own."""
+    is_chain = isinstance(scheduler, torch.optim.lr_scheduler.ChainedScheduler)
+    return steps_taken(scheduler._schedulers[0]) if is_chain else int(scheduler.last_epoch)
 
 
 def is_transformed() -> bool:

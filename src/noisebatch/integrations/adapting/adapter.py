@@ -19,6 +19,7 @@ from noisebatch.integrations.adapting.held import Held
 from noisebatch.integrations.adapting.joiner import Joiner
 from noisebatch.integrations.adapting.step_gain import StepGain
 from noisebatch.integrations.watcher import Watcher, Watching
+from noisebatch.noise.tally import Tally
 from noisebatch.tensors.device import Scale
 
 log = logging.getLogger("noisebatch")
@@ -28,7 +29,8 @@ DEFAULT_GROWTH = 16
 class Adapter(Watcher):
     """Each window begins with `begin_window`. If it `holds`, the optimizer's step is to be skipped.
 
-    The arguments are those of `AdaptiveBatch`.
+    The arguments are those of `AdaptiveBatch`, and `shows_gradients`, which leaves a copy of held
+    gradients in `.grad`.
 
     Attributes:
         start: the user's own batch; 0 until it is known.
@@ -44,6 +46,7 @@ class Adapter(Watcher):
         step_cost: float | None = None,
         controller: Controller | None = None,
         join: bool | None = None,
+        shows_gradients: bool = False,
         **options: Any,
     ) -> None:
         settings = {"C": C, "coupling": coupling, "max_batch": max_batch, "step_cost": step_cost}
@@ -61,10 +64,12 @@ class Adapter(Watcher):
         super().__init__(self._controller.micro_batch, **options)
         self.joiner, self.start, self.holds = Joiner(join), 0, False
         self.setup: list[int | None] = []
-        self._gain, self._held, self._unsynced = StepGain(), Held(), ExitStack()
+        self._gain, self._held = StepGain(), Held()
         self._held_windows, self._joined = 0, 1
         self._weight, self._is_rescaled = 0.0, False  # of the pass in progress
-        self._has_named_obstacle = False
+        self._shows_gradients = shows_gradients
+        self._has_named_obstacle = self._discards_passes = False
+        self._before_window: tuple[Held, Tally | None] | None = None
         self._wrappers: Sequence[DistributedDataParallel] = []
 
     def attach(
@@ -126,21 +131,39 @@ class Adapter(Watcher):
 
     def begin_window(self, joined: int = 1, must_step: bool = False) -> None:
         """It stands for `joined` of the user's windows."""
-        self._unsynced.close()
         self._joined, self._backward_calls, windows = joined, 0, self._held_windows + joined
         self.holds = windows < self._windows_wanted and not must_step
-        for wrapper in self._wrappers if self.holds else ():
-            self._unsynced.enter_context(wrapper.no_sync())
-        if self.start and not self.holds:
+        if not self.holds:
             self._set_gain(windows)
 
+    def continue_window(self, must_step: bool) -> None:
+        """Another batch has come with no step between, so the window stands for one batch."""
+        self.windows, self._joined = self.windows + self._joined - 1, 1
+        if must_step or not self.holds:
+            self.holds = False
+            self._set_gain(self._held_windows + 1)
+
+    def around_forward(self) -> ExitStack:
+        """DDP decides in the forward pass whether to reduce."""
+        stack = ExitStack()
+        for wrapper in self._wrappers if self.holds else ():
+            stack.enter_context(wrapper.no_sync())
+        return stack
+
     def begin_backward(self, loss: Tensor, scale: Scale, part: float | None = None) -> None:
+        if self._discards_passes and self.has_held and not self._backward_calls:
+            self._before_window = self._held.copy(), self.meter.tally
         is_sum = self._checks_loss and self.joiner.is_sum(loss, scale, self._joined)
         unit = scale if is_sum else scale / self._joined
         self._scale, self._is_rescaled = scale, self._has_several or is_sum
         self._weight = self._listen(loss, unit, self._joined, part)
         if self._is_rescaled:
             self._held.bring_back(self.parameters, unit)
+
+    def put_aside(self) -> None:
+        """Take what is held out of `.grad`."""
+        if self._held.weight:
+            self._held.put_aside(self.parameters)
 
     def release(self) -> dict[str, float]:
         """Between windows, put what is held into `.grad`, for a step that cannot wait."""
@@ -156,10 +179,9 @@ class Adapter(Watcher):
 
     def end_window(self) -> dict[str, float]:
         self.drop_pass()
-        self._unsynced.close()
         self.windows += self._joined
         self._held_windows += self._joined
-        holds, self.holds, self._joined = self.holds, False, 1
+        holds, self.holds, self._joined, self._before_window = self.holds, False, 1, None
         if holds:
             self._backward_calls = 0
             return {}
@@ -176,18 +198,20 @@ class Adapter(Watcher):
         """The window's step will be skipped, so what is held stays so."""
         self.holds = self.holds or self.has_held
 
-    def discard(self) -> None:
-        super().discard()
-        self._unsynced.close()
-
     def discard_window(self) -> None:
-        if not self.holds and not self.has_held:  # or else they were out of its reach
-            super().discard_window()
+        """The first time, all that is held goes too. From then on, a copy of it is kept."""
+        earlier, windows, self._discards_passes = self._before_window, self._held_windows, True
+        super().discard_window()
+        if earlier is not None:
+            self._held, self._held_windows = earlier[0], windows
+            self.meter.discard(back_to=earlier[1])
+        self._set_gain(self._held_windows + self._joined)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "start": (self.start, self.setup),
             "held": vars(self._held) | {"aside": dict(self._held.aside)},
+            "discards_passes": self._discards_passes,
             "held_windows": self._held_windows,
             "joiner": self.joiner.state_dict(),
         }
@@ -199,6 +223,7 @@ class Adapter(Watcher):
         if self.start:
             self.set_up(setup, self.start)
         self._held, self._held_windows = Held(**state["held"]), state["held_windows"]
+        self._discards_passes = state.get("discards_passes", False)
         self.joiner.load_state_dict(state["joiner"])
 
     @property
@@ -224,25 +249,27 @@ class Adapter(Watcher):
 
     def _forget_passes(self) -> None:
         super()._forget_passes()
-        if self._held_windows:
-            self._set_gain(self._joined)
-        self._held, self._held_windows = Held(), 0
+        self._held, self._held_windows, self._before_window = Held(), 0, None
 
     def _arrange_gradient(self, is_last: bool | None) -> None:
         if not self._is_rescaled:
             return
         held, parameters = self._held, self.parameters
         held.add(self._weight)
-        if self.holds or is_last is False:
-            held.put_aside(parameters)
-            if is_last is None and isinstance(self._scale, Tensor) and held.aside:
-                # A loop's GradScaler refuses a step with no gradient at all.
-                slot = min(held.aside, key=lambda slot: parameters[slot].numel())
-                parameters[slot].grad = torch.zeros_like(held.aside[slot])
-        else:
+        if not self.holds and is_last is not False:
             held.bring_back(parameters, self._scale / held.weight)
+        elif is_last is None:  # or else the caller chooses the moment
+            self.put_aside()
+            # A GradScaler refuses a step with no gradient.
+            if self._shows_gradients or isinstance(self._scale, Tensor):
+                held.leave_copy(parameters, self._scale / held.weight)
+
+    def _count_passes(self, passes: int) -> None:
+        self.passes = max(self.passes, passes)  # an epoch's last window may be short
 
     def _set_gain(self, windows: int) -> None:
+        if not self.start:
+            return
         is_coupled = self._controller.coupling != "none"
         self._gain.set(self.decider.gain(windows * self.start), windows if is_coupled else 1)
 

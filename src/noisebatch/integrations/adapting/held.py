@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from torch import Tensor, distributed
 
 from noisebatch.tensors.device import Scale
-from noisebatch.tensors.private import multiply_each_
+from noisebatch.tensors.private import multiply_each_, times_each
 from noisebatch.tensors.ranks import Ranks
 
 
 @dataclass
 class Held:
-    """They are `unit` times the weighted sum of some passes' gradients. None is ever copied.
+    """They are `unit` times the weighted sum of some passes' gradients.
 
     Attributes:
         aside: by position in the optimizer. Empty while they are in `.grad`.
@@ -30,6 +30,15 @@ class Held:
         for slot, parameter in enumerate(parameters):
             if (gradient := parameter.grad) is not None:
                 self.aside[slot], parameter.grad = gradient, None
+
+    def leave_copy(self, parameters: Sequence[Tensor], unit: Scale) -> None:
+        """For a loop that looks at `.grad`, and may do what it likes with it."""
+        copies = times_each(list(self.aside.values()), unit / self.unit) if self.aside else []
+        for slot, gradient in zip(self.aside, copies, strict=True):
+            parameters[slot].grad = gradient
+
+    def copy(self) -> Held:
+        return Held({slot: g.clone() for slot, g in self.aside.items()}, self.weight, self.unit)
 
     def bring_back(self, parameters: Sequence[Tensor], unit: Scale) -> None:
         """Into `.grad`, in another unit."""

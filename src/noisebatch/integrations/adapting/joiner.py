@@ -93,7 +93,10 @@ class Joiner:
         if batches == 1:
             self._losses.append(size)
             return False
-        if size.item() < math.sqrt(batches) * statistics.fmean(map(float, self._losses)):
+        singles = [each for each in map(float, self._losses) if math.isfinite(each)]
+        if not (singles and size.isfinite()):
+            return False
+        if size <= math.sqrt(batches) * statistics.fmean(singles):
             self._checks_left -= 1
             return False
         self.stop("the loss grows with the batch, as a sum does")

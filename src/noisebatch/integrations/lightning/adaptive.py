@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 
 from noisebatch.errors import InputError
 from noisebatch.integrations.adapting.adapter import Adapter, Adapting
@@ -45,12 +46,18 @@ class AdaptiveBatch(Adapting, NoiseMonitor):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        if any(isinstance(each, WeightAveraging) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            self.watcher.joiner.hesitate("the weights are averaged after each batch")
         self._loop = SteeredLoop(trainer, self.watcher, partial(self._report, trainer))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         if self._is_in_window and self._scaler is not None:  # a None makes Lightning skip this step
             self.watcher.postpone()
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        self.watcher.put_aside()  # only now, so that `on_after_backward` sees gradients
+        super().on_train_batch_end(trainer, pl_module, *args)
 
     def state_dict(self) -> dict[str, Any]:
         self.watcher.share_held()  # only the first rank's is saved

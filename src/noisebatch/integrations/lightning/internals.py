@@ -81,7 +81,9 @@ class SteeredLoop:
 
     def _step_unless_held(self, batch_idx: int, closure: Callable[[], Any]) -> None:
         if self._adapter.holds:
-            closure()
+            with self._adapter.around_forward():
+                closure()
+            self._adapter.put_aside()  # before any checkpoint
             self._optimization.optim_progress.optimizer.step.increment_by(1)
         else:
             self._step(batch_idx, closure)
@@ -107,6 +109,9 @@ def _room(trainer: Trainer) -> float:
     for saver in trainer.checkpoint_callbacks:
         if interval := getattr(saver, "_every_n_train_steps", 0):
             rooms.append(interval - trainer.global_step % interval)
+    for config in trainer.lr_scheduler_configs:
+        if config.reduce_on_plateau and config.interval == "step":
+            rooms.append(config.frequency - done % config.frequency)
     return max(min(rooms), 1)
 
 

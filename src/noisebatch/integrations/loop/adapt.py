@@ -16,8 +16,10 @@ from noisebatch.integrations.adapting.adapter import Adapter, Adapting, refuse_c
 from noisebatch.integrations.loaders import batch_size_of, population_of
 from noisebatch.integrations.loop.held_steps import HeldSteps
 from noisebatch.integrations.loop.hooks import innermost
+from noisebatch.integrations.loop.schedules import Schedules
 from noisebatch.integrations.loop.watch import Monitor
 
+ROUND_COUNT = 100  # a turn never passes over a multiple of so many steps
 # By the optimizer's `id`. Its hooks keep each alive for as long as it lives itself.
 _OPEN: WeakValueDictionary[int, AdaptedLoader] = WeakValueDictionary()
 
@@ -32,14 +34,20 @@ class AdaptedLoader(Adapting, Monitor):
         population = own.pop("dataset_size", None) or population_of(loader)
         tensorboard, self._optimizer = own.pop("tensorboard", None), innermost(optimizer)
         refuse_closures(self._optimizer)
-        super().__init__(Adapter(**own), model, optimizer, population, tensorboard)
+        super().__init__(
+            Adapter(**own, shows_gradients=True), model, optimizer, population, tensorboard
+        )
         self._held_steps = HeldSteps(self.watcher, self._hooks, optimizer)
         self._device = next(model.parameters()).device
-        self._is_in_window = False
+        self._schedules = Schedules(self._optimizer)
+        self._is_in_window = self._is_used_up = False
+        self._turn: tuple[int, float] | None = None  # batches joined and left, until its pass
 
     def use(self, loader: Iterable[Any], schedulers: Sequence[Any]) -> None:
-        self._loader, self._schedulers = loader, schedulers
-        self.watcher.joiner.attach(loader, self._device)
+        if loader is not self:  # it may be given back each epoch
+            self._loader = loader
+        self._schedules.use(schedulers)
+        self.watcher.joiner.attach(self._loader, self._device)
 
     @property
     def steps(self) -> int:
@@ -50,29 +58,31 @@ class AdaptedLoader(Adapting, Monitor):
         """The loader's. There are fewer turns once batches are joined."""
         return len(self._loader)  # type: ignore[arg-type]
 
+    def __getattr__(self, name: str) -> Any:
+        """`dataset`, `sampler` and the like are the loader's."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
     def __iter__(self) -> Iterator[Any]:
         adapter, more, pending = self.watcher, iter(self._loader), deque[Any]()
-        left, earlier = _length_of(self._loader), None
+        left, self._turn, self._is_used_up = _length_of(self._loader), None, False
+        self._set_up()
+        self._schedules.begin_epoch()
         while True:
-            self._hooks.rest()
-            self._set_up()
+            self._hooks.rest_if_idle()
             try:
-                batch, joined = adapter.joiner.take(pending, more, adapter.joinable())
+                batch, joined = adapter.joiner.take(pending, more, self._joinable())
             except StopIteration:
+                self._is_used_up = True  # a loop that reads ahead still has a batch
                 return
             if math.isinf(left := left - joined) and not pending:
                 pending.extend(islice(more, 1))
-            # A loop that accumulates may never step on a short last window.
-            is_last = left < 2 * adapter.passes - 1 or (math.isinf(left) and not pending)
-            self._begin_turn(joined, is_last)
-            counts, rates = self._counts(), self._rates()
-            if earlier is not None and earlier[0] == counts and earlier[1] != rates:
-                self._hesitate("the rate changes within an epoch")
-            earlier = counts, rates
+            self._turn = joined, (left if pending or math.isfinite(left) else 0)
+            if obstacle := self._schedules.begin_turn():
+                adapter.joiner.hesitate(f"{obstacle}; give adapt the scheduler")
             yield batch
-            for scheduler, *steps in zip(self._schedulers, counts, self._counts(), strict=True):
-                for _ in range(joined - 1 if len(set(steps)) > 1 else 0):
-                    scheduler.step()
+            self._schedules.end_turn(joined)
 
     def close(self) -> None:
         self._held_steps.close()
@@ -88,33 +98,27 @@ class AdaptedLoader(Adapting, Monitor):
                 adapter.set_up([size], max(adapter.start * size // before, 1))
         elif self.reading is not None:
             adapter.set_up([size], self.reading.batch_size)
-        groups = self._optimizer.param_groups
-        if not self._schedulers and any("initial_lr" in group for group in groups):
-            self._hesitate("the optimizer has a scheduler")
 
-    def _hesitate(self, obstacle: str) -> None:
-        """A schedule that counts turns would fall behind if batches were joined."""
-        self.watcher.joiner.hesitate(f"{obstacle}; give adapt the scheduler")
+    def _joinable(self) -> int:
+        if self._is_in_window:  # the loop accumulates, or has skipped a step
+            return 1
+        if self._turn is not None:
+            self.watcher.joiner.stop("the loop reads ahead, or passes over batches")
+        return self.watcher.joinable(ROUND_COUNT - self.steps % ROUND_COUNT)
 
-    def _begin_turn(self, joined: int, must_step: bool) -> None:
-        if self._is_in_window and self.watcher.passes > 1:
-            return
-        if self._is_in_window and self.watcher.start:  # a scaler has skipped the step, or the loop
-            self.watcher.discard_window()
-        if self.watcher.start:
-            self.watcher.begin_window(joined, must_step)
-        self._is_in_window = True
+    def _before_pass(self) -> None:
+        joined, left = self._turn or (1, 0 if self._is_used_up else math.inf)
+        if self.watcher.start and not self._is_in_window:
+            # A loop that accumulates may never step on a short last window.
+            self.watcher.begin_window(joined, must_step=left < 2 * self.watcher.passes - 1)
+        elif self.watcher.start and self._turn is not None:
+            self.watcher.continue_window(must_step=left <= 0)
+        self._turn, self._is_in_window = None, True
 
     def _report(self, figures: dict[str, float]) -> None:
         self._is_in_window = False
         super()._report(figures)
-
-    def _rates(self) -> list[Any]:
-        return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
-
-    def _counts(self) -> list[int]:
-        """How often each scheduler has stepped. Accelerate wraps them."""
-        return [getattr(each, "scheduler", each).last_epoch for each in self._schedulers]
+        self._set_up()
 
 
 def _length_of(loader: Any) -> float:

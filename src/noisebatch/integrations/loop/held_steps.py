@@ -4,6 +4,8 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
+import torch
+
 from noisebatch.integrations.adapting.adapter import Adapter
 from noisebatch.integrations.loop.hooks import LoopHooks, innermost
 
@@ -17,7 +19,16 @@ class HeldSteps:
 
         @wraps(step)
         def step_unless_held(_: Any, *args: Any, **kwargs: Any) -> Any:
-            return hooks.end_window() if adapter.holds else step(*args, **kwargs)
+            closure = args[0] if args else kwargs.get("closure")
+            if closure is not None and adapter.start:
+                # Its pass decides whether the step is held, so it has to come first.
+                with torch.enable_grad():
+                    loss = closure()
+                args, kwargs = (), {"closure": lambda: loss}
+            if not adapter.holds:
+                return step(*args, **kwargs)
+            hooks.end_window()
+            return None if closure is None else loss
 
         self._use(MethodType(step_unless_held, self._optimizer))
 

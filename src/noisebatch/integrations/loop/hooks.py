@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from noisebatch.errors import InputError
-from noisebatch.integrations.loop.backward_calls import BackwardCalls
+from noisebatch.integrations.loop.backward_calls import backward_calls
 from noisebatch.integrations.parallel import ddp_wrappers
 from noisebatch.integrations.watcher import Watcher
 from noisebatch.tensors.device import Scale
@@ -46,6 +46,7 @@ class LoopHooks:
         optimizer: Any,
         population: int | None,
         report: Callable[[dict[str, float]], None],
+        before_pass: Callable[[], None] = lambda: None,
     ) -> None:
         self._watcher, self._model, self._optimizer = watcher, model, innermost(optimizer)
         if not isinstance(model, nn.Module):
@@ -55,7 +56,8 @@ class LoopHooks:
         if watcher.meter.engine == "loop":
             raise InputError("engine loop cannot run your loss again here; use measure_noise")
         self._population, self._report = population, report
-        self._hooks, self._backward_calls = ExitStack(), BackwardCalls(self._around_backward)
+        self._hooks, self._before_pass = ExitStack(), before_pass
+        self._forward = ExitStack()
         self._entrances: list[nn.Module] = []  # the deepest modules that have hooks
         self._entered: tuple[nn.Module, Any] | None = None  # and how, for the pass in progress
         self._gradients: list[Any] | None = None  # as the latest backward call left them
@@ -78,9 +80,13 @@ class LoopHooks:
 
     def rest(self) -> None:
         """Intercept nothing until the next pass."""
-        self._backward_calls.close()
+        backward_calls().remove(self._around_backward)
         self._watcher.drop_pass()
         self._entered = None
+
+    def rest_if_idle(self) -> None:
+        if self._entered is None:
+            self.rest()
 
     @contextmanager
     def looking_away(self) -> Iterator[None]:
@@ -126,8 +132,10 @@ class LoopHooks:
         if self._depth > 1 or not torch.is_grad_enabled():
             return
         self._has_seen_forward = True
-        self._backward_calls.close()
+        backward_calls().remove(self._around_backward)
         self.attach()
+        self._before_pass()
+        self._forward = self._watcher.around_forward()
         if not self._watcher.needs_backward:
             return
         # A loss may call the model again, on other views of its examples.
@@ -143,17 +151,20 @@ class LoopHooks:
 
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         self._depth = max(self._depth - 1, 0)
-        if self._depth or self._entered is None:
+        if self._depth:
+            return
+        self._forward.close()
+        if self._entered is None:
             return
         if sys.exception() is not None and output is None:
             self.rest()
         else:
-            self._backward_calls.open()
+            backward_calls().add(self._around_backward)
 
     def _around_backward(self, loss: Tensor, scale: Scale, backward: Callable[[], Any]) -> None:
         watcher, is_expected = self._watcher, self._entered is not None
-        if is_expected and self._gradients not in (None, self._stamps()):
-            watcher.discard_window()  # a scaler skipped the step, or the loop threw the pass away
+        if self._gradients not in (None, self._stamps()):
+            self._note_change()
         watcher.begin_backward(loss, scale)
         before = self._stamps()
         self._depth += 1  # checkpoints run parts of the model again
@@ -173,6 +184,15 @@ class LoopHooks:
         self._entered = None
         watcher.end_backward()
         self._gradients = self._stamps()
+
+    def _note_change(self) -> None:
+        """The loop has changed `.grad` with no step. If it is zero, the passes were not wanted."""
+        if any(p.grad is not None and p.grad.any() for p in self._parameters):
+            self._is_spoilt = True
+        else:
+            self._is_spoilt = False
+            self._watcher.discard_window()
+        self._gradients = None
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:

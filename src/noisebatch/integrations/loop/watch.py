@@ -29,7 +29,9 @@ class Monitor(Watching):
     ) -> None:
         self.watcher = watcher
         self.figures: dict[str, float] = {}
-        self._hooks = LoopHooks(watcher, model, optimizer, dataset_size, self._report)
+        self._hooks = LoopHooks(
+            watcher, model, optimizer, dataset_size, self._report, self._before_pass
+        )
         self._owns_writer = isinstance(tensorboard, str | PathLike)
         self._writer = tensorboard if is_first_process() else None
         if self._owns_writer and self._writer is not None:
@@ -46,6 +48,9 @@ class Monitor(Watching):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _before_pass(self) -> None:
+        """A monitor has nothing to decide."""
 
     def _report(self, figures: dict[str, float]) -> None:
         self.figures |= figures

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from noisebatch.noise.engines import operations as kinds
 from noisebatch.noise.engines.origins import Origins
@@ -19,13 +18,19 @@ from noisebatch.noise.recurrent.slices import Slicer
 from noisebatch.noise.recurrent.unrolled import is_a_loop_anyway, unrolled
 from noisebatch.noise.rules.base import Arguments
 from noisebatch.tensors.graph import edge_of, kept_whole
-from noisebatch.tensors.private import body_of, dispatch_depth, is_transformed, selective_caches
+from noisebatch.tensors.private import (
+    Mode,
+    body_of,
+    dispatch_depth,
+    is_transformed,
+    selective_caches,
+)
 
 _WATCHED = kinds.CONSTANT_MAKERS | kinds.SELECTORS | kinds.OPENED | {functional.batch_norm}
 _PLAIN_TYPES = frozenset([Tensor, nn.Parameter])
 
 
-class Interceptor(TorchFunctionMode):
+class Interceptor(Mode):
     """Open it around a forward pass and its backward pass.
 
     Attributes:
