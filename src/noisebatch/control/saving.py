@@ -9,7 +9,7 @@ from noisebatch.control.base import BoundedController, Observation, State
 from noisebatch.control.coupling import ADAM_FACTOR
 from noisebatch.errors import POSITIVE
 
-RAMP = 50  # a step has k of the user's batches only after RAMP k²; a short job needs its steps
+RAMP = 80  # a step has k of the user's batches only after RAMP k²; a short job needs its steps
 TRIALS, TRIAL_MULTIPLE = 12, 4
 LEAST_SAVING = 0.15  # of the time of the user's batch
 USEFUL_COSTS = 16  # a batch of this many times the step's cost has little left to save
