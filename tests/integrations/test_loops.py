@@ -369,7 +369,7 @@ def test_adams_memory_stays_the_same_in_examples():
     (model, optimizer), (large, same) = job(kind=torch.optim.AdamW), job(kind=torch.optim.AdamW)
     train(model, optimizer, adapt(model, optimizer, loader(size=56), **pinned(24, coupling="sqrt")))
     train(large, same, [(X[:8], Y[:8])])
-    same.param_groups[0].update(lr=0.1 * 3**0.5, betas=(0.9**3, 0.999**3))
+    same.param_groups[0].update(lr=0.1 * 3**0.5, betas=(0.9, 0.999**3))
     train(large, same, zip(X[8:56].split(24), Y[8:56].split(24), strict=True))
     assert_same(model, large)
     assert optimizer.param_groups[0]["betas"] == (0.9, 0.999)

@@ -10,7 +10,7 @@ from noisebatch.control.coupling import ADAM_FACTOR
 from noisebatch.errors import POSITIVE
 
 RAMP = 80  # a step has k of the user's batches only after RAMP k²; a short job needs its steps
-TRIALS, TRIAL_MULTIPLE = 12, 4
+TRIALS, LARGE_TRIALS, TRIAL_MULTIPLE = 13, (5, 3, 1), 4  # each large one costs the job steps
 LEAST_SAVING = 0.15  # of the time of the user's batch
 USEFUL_COSTS = 16  # a batch of this many times the step's cost has little left to save
 FIRST_READINGS, GAP_GROWTH, LONGEST_GAP = 10, 0.1, 100
@@ -20,7 +20,7 @@ FIRST_READINGS, GAP_GROWTH, LONGEST_GAP = 10, 0.1, 100
 class SavingController(BoundedController):
     """Grows the batch up to the noise scale, if that saves time.
 
-    Once the noise first allows it, steps take turns between two sizes and are timed. They are taken
+    Once the noise first allows it, a few steps of two sizes are timed. They are taken
     even if `step_cost` is given, so that a rerun with the measured one is exact.
 
     Attributes:
@@ -50,7 +50,7 @@ class SavingController(BoundedController):
     def size(self, state: State) -> int:
         multiple = round(state["size"] / self.min_batch)
         if self.is_timing(state):
-            multiple = TRIAL_MULTIPLE if state["trials_left"] % 2 else 1
+            multiple = TRIAL_MULTIPLE if state["trials_left"] in LARGE_TRIALS else 1
         return int(self.clamp(multiple * self.min_batch))
 
     def update(self, state: State, seen: Observation) -> State:

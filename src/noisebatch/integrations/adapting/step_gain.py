@@ -6,11 +6,10 @@ from typing import Any
 
 from torch.optim import Adam, Optimizer
 
-LEAST_BETAS = 0.7, 0.9
 
 
 class StepGain:
-    """Multiplies the rates for each update, and keeps Adam's half-lives in examples.
+    """Multiplies the rates for each update, and keeps the half-life of Adam's β₂ in examples.
 
     All is put back after it. Many schedulers compute each rate from the one before, so a lasting
     change would compound.
@@ -53,8 +52,9 @@ class StepGain:
         for group in optimizer.param_groups:
             changes = {} if group.get("lr") is None else {"lr": group["lr"] * self.factor}
             if isinstance(optimizer, Adam):  # other optimizers mean other things by betas
-                pairs = zip(group["betas"], LEAST_BETAS, strict=True)
-                changes["betas"] = tuple(max(b**self._multiple, min(b, low)) for b, low in pairs)
+                # A lower β₁ would make a rate at the edge of stability unstable, so it stays.
+                first, second = group["betas"]
+                changes["betas"] = first, max(second**self._multiple, min(first, second))
             self._own.append((group, {name: group[name] for name in changes}))
             group.update(changes)
 
