@@ -83,7 +83,8 @@ def test_two_ranks_agree_with_one_process_and_reduce_once_for_each_update(tmp_pa
         if kind == "uneven":
             assert updates < 16
             continue
-        sizes = steps_of(name, 32, 128) if kind == "adapted" else [32] * 12
+        start = {"adapted": 32, "joined": 16}.get(kind)
+        sizes = steps_of(name, start, 128) if start else [32] * 12
         expected_weights, expected = by_hand(sizes)
         torch.testing.assert_close(weights, expected_weights)
         assert updates == len(sizes)

@@ -19,6 +19,7 @@ jobs = {
     "alone": Job(None, {}, 2),
     "watched": Job("watch", {"micro_batch": 4, "every": 1}, 2),
     "adapted": Job("adapt", pinned, 2),
+    "joined": Job("adapt", pinned),
 }
 runs = {(f.__name__, name): (f, job) for f in FRAMEWORKS for name, job in jobs.items()}
 uneven = Job("adapt", {"C": 40, "micro_batch": 4}, batch=(8, 12)[rank], batches=16)

@@ -68,6 +68,7 @@ class Controller(ABC):
     measure_every: ClassVar[int] = 1
     halves_small_batches: ClassVar[bool] = True
     couples_trials: ClassVar[bool] = False
+    is_gradual: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         whole_from(1).check(batch_size=self.batch_size, micro_batch=self.micro_batch)

@@ -75,6 +75,12 @@ class Decider:
         """The size that the next step should have."""
         return self.controller.size(self._state)
 
+    @property
+    def gradual_multiple(self) -> float:
+        """The unrounded batch over the first, if the controller always moves it slowly."""
+        is_gradual = self.controller.is_gradual
+        return self._state["size"] / self.controller.first_size if is_gradual else 1.0
+
     def gain(self, batch_size: int) -> float:
         """The factor for the learning rate of a step on this batch."""
         if self.timing and not self.controller.couples_trials:

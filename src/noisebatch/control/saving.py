@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from noisebatch.control.auto import step_costs
+from noisebatch.control.auto import LARGEST_CHANGE, step_costs
 from noisebatch.control.base import BoundedController, Observation, State
-from noisebatch.control.coupling import ADAM_FACTOR
+from noisebatch.control.estimators import clip
 from noisebatch.errors import POSITIVE
 
 RAMP = 80  # a step has k of the user's batches only after RAMP k²; a short job needs its steps
@@ -30,7 +30,7 @@ class SavingController(BoundedController):
     coupling: str = "capped"
     step_cost: float | None = None
 
-    couples_trials = True
+    couples_trials = is_gradual = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,12 +62,14 @@ class SavingController(BoundedController):
             state["next_reading"] = steps + min(GAP_GROWTH * steps, LONGEST_GAP)
         if math.isnan(seen.noise_scale):
             return state
-        safe = seen.noise_scale * (ADAM_FACTOR if seen.normalized else 1)
-        allowed = self.clamp(min(safe, math.sqrt(self.min_batch * state["examples"] / RAMP)))
+        ramp = math.sqrt(self.min_batch * state["examples"] / RAMP)
+        allowed = self.clamp(min(seen.noise_scale, ramp))
         if "step_cost" not in state:
             return state | {"trials_left": TRIALS if allowed >= 1.5 * self.min_batch else 0}
         useful = USEFUL_COSTS * self.costs(state)["step_cost"]
-        return state | {"size": self.min_batch if self.is_futile(state) else min(allowed, useful)}
+        target = self.min_batch if self.is_futile(state) else self.clamp(min(allowed, useful))
+        change = clip(math.log(target / state["size"]), LARGEST_CHANGE)
+        return state | {"size": state["size"] * math.exp(change)}
 
     def costs(self, state: State) -> dict[str, float]:
         names = ("step_cost", "seconds_per_step", "seconds_per_example")

@@ -22,6 +22,10 @@ from noisebatch.tensors.ranks import ALONE
 from noisebatch.tensors.sandbox import Losses
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
 class Watcher:
     """Follows someone's training. A window is the passes before one of its optimizer steps.
 
@@ -76,7 +80,7 @@ class Watcher:
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
+        return parameters_of(self._optimizer)
 
     @property
     def measuring(self) -> bool:
@@ -129,6 +133,7 @@ class Watcher:
         """Forget a pass that has had no backward."""
         if self._begin_backward is not None:
             self._begin_backward = None
+            # As if it had failed, so that the meter does not count it.
             self._pass.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def end_window(self) -> dict[str, float]:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -68,7 +69,7 @@ class Adapter(Watcher):
         self._held_windows, self._joined = 0, 1
         self._weight, self._is_rescaled = 0.0, False  # of the pass in progress
         self._shows_gradients = shows_gradients
-        self._has_named_obstacle = self._discards_passes = False
+        self._has_named = self._discards_passes = False
         self._before_window: tuple[Held, Tally | None] | None = None
         self._wrappers: Sequence[DistributedDataParallel] = []
 
@@ -110,11 +111,10 @@ class Adapter(Watcher):
     def needs_backward(self) -> bool:
         return super().needs_backward or self._has_several or self._checks_loss
 
-    def joinable(self, room: float = math.inf) -> int:
-        """How many batches the next pass should have, if the job leaves `room` for so many."""
+    def take(self, pending: deque[Any], more: Iterator[Any], room: float) -> tuple[Any, int]:
+        """The next pass's batch, and how many of the loader's it joins: at most `room`."""
         wanted = int(min(max(self._windows_wanted - self._held_windows, 1), room))
-        # One who accumulates is short of memory, and ranks must take the same number of passes.
-        if self.passes > 1 or self.ranks.count > 1:
+        if self.passes > 1:  # one who accumulates is short of memory
             self.joiner.decline()
         if wanted > 1 and self.joiner.may_join:
             inventory = self.meter.meet(self._model, self.parameters)
@@ -122,12 +122,12 @@ class Adapter(Watcher):
                 self.joiner.hesitate("the loss compares the examples of a batch")
             if inventory.is_compiled:
                 self.joiner.hesitate("each size would be compiled anew")
-        if wanted > 1 and self.joiner.obstacle and not self._has_named_obstacle:
-            self._has_named_obstacle = True
+        if wanted > 1 and self.joiner.obstacle and self.ranks.leads and not self._has_named:
+            self._has_named = True
             log.warning(
                 "noisebatch accumulates and does not join batches: %s", self.joiner.obstacle
             )
-        return self.joiner.most(wanted)
+        return self.joiner.take(pending, more, wanted, self.ranks)
 
     def begin_window(self, joined: int = 1, must_step: bool = False) -> None:
         """It stands for `joined` of the user's windows."""
@@ -153,7 +153,7 @@ class Adapter(Watcher):
     def begin_backward(self, loss: Tensor, scale: Scale, part: float | None = None) -> None:
         if self._discards_passes and self.has_held and not self._backward_calls:
             self._before_window = self._held.copy(), self.meter.tally
-        is_sum = self._checks_loss and self.joiner.is_sum(loss, scale, self._joined)
+        is_sum = self._checks_loss and self.joiner.is_sum(loss, scale, self._joined, self.ranks)
         unit = scale if is_sum else scale / self._joined
         self._scale, self._is_rescaled = scale, self._has_several or is_sum
         self._weight = self._listen(loss, unit, self._joined, part)
@@ -268,10 +268,9 @@ class Adapter(Watcher):
         self.passes = max(self.passes, passes)  # an epoch's last window may be short
 
     def _set_gain(self, windows: int) -> None:
-        if not self.start:
-            return
-        is_coupled = self._controller.coupling != "none"
-        self._gain.set(self.decider.gain(windows * self.start), windows if is_coupled else 1)
+        if self.start and self._controller.coupling != "none":
+            gain = self.decider.gain(windows * self.start)
+            self._gain.set(gain, windows, self.decider.gradual_multiple)
 
     def _job(self) -> Job:
         return super()._job()._replace(batch=self.start or None)

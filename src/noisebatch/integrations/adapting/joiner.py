@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 from noisebatch.integrations.loaders import batch_size_of, drops_last
 from noisebatch.tensors.device import Scale, free_memory, memory_in_use, peak_memory, unscaled
 from noisebatch.tensors.nested import map_tensors, tensors_in
+from noisebatch.tensors.ranks import Ranks
 
 # The first joined passes have their loss held against that of the latest single batches.
 CHECKS, FEWEST_CHECKED, LOSSES_KEPT = 3, 3, 8
@@ -34,7 +35,7 @@ class Joiner:
         self._is_wanted, self.obstacle = is_wanted, ""
         self._limit = self._memory_before = 0
         self._losses = deque[Tensor](maxlen=LOSSES_KEPT)  # of single batches
-        self._checks_left = CHECKS
+        self._checks_left, self._have_all_stopped = CHECKS, False
 
     def attach(self, loader: Any, device: torch.device) -> None:
         """Call before the first pass, whose memory is judged from here, and for each new loader."""
@@ -60,8 +61,30 @@ class Joiner:
         """Whether it has yet to see that the loss is a mean."""
         return self._checks_left > 0 and self.may_join
 
-    def most(self, wanted: int) -> int:
-        """How many batches the next pass may have."""
+    def take(
+        self, pending: deque[Any], more: Iterator[Any], wanted: int, ranks: Ranks
+    ) -> tuple[Any, int]:
+        """A batch, and how many it was made of. Those that do not fit stay `pending`."""
+        count = self._most(wanted, ranks.count if self._device.type == "cpu" else 1)
+        with suppress(StopIteration):
+            while len(pending) < count:
+                pending.append(next(more))
+        if not pending:
+            raise StopIteration
+        if (count := min(count, len(pending))) > 1 and not self._are_alike(list(pending)[:count]):
+            count = 1
+        if wanted > 1 and not self._have_all_stopped:  # ranks must take the same passes
+            counts, willing = ranks.gather(count, self.may_join)
+            count, self._have_all_stopped = int(min(counts)), not all(willing)
+            if self._have_all_stopped:
+                self.stop("another rank cannot")
+        batches = [pending.popleft() for _ in range(count)]
+        if count == 1:
+            return batches[0], 1
+        columns = zip(*map(tensors_in, batches), strict=True)
+        return map_tensors(lambda _: torch.cat(next(columns)), batches[0]), count
+
+    def _most(self, wanted: int, sharers: int) -> int:
         if wanted == 1 or not self.may_join:
             return 1
         if self.is_checking and (wanted < FEWEST_CHECKED or len(self._losses) < LOSSES_KEPT):
@@ -69,34 +92,20 @@ class Joiner:
         if not self._limit:
             # The peak so far is an upper bound on what one batch needs.
             one = max(peak_memory(self._device) - self._memory_before, 1)
-            self._limit = 1 + int(MEMORY_SHARE * free_memory(self._device) / one)
+            self._limit = 1 + int(MEMORY_SHARE * free_memory(self._device) / one / sharers)
         return min(wanted, self._limit)
 
-    def take(self, pending: deque[Any], more: Iterator[Any], most: int) -> tuple[Any, int]:
-        """A batch, and how many it was made of. Those that do not fit stay `pending`."""
-        with suppress(StopIteration):
-            while len(pending) < most:
-                pending.append(next(more))
-        if not pending:
-            raise StopIteration
-        batches = list(pending)[:most]
-        if len(batches) == 1 or not self._are_alike(batches):
-            return pending.popleft(), 1
-        for _ in batches:
-            pending.popleft()
-        columns = zip(*map(tensors_in, batches), strict=True)
-        return map_tensors(lambda _: torch.cat(next(columns)), batches[0]), len(batches)
-
-    def is_sum(self, loss: Tensor, scale: Scale, batches: int) -> bool:
+    def is_sum(self, loss: Tensor, scale: Scale, batches: int, ranks: Ranks) -> bool:
         """Whether this pass's loss is the sum of its batches' losses, and not their mean."""
         size = unscaled(loss.detach().abs().reshape(()), scale)
         if batches == 1:
             self._losses.append(size)
             return False
         singles = [each for each in map(float, self._losses) if math.isfinite(each)]
-        if not (singles and size.isfinite()):
+        ratio = size.item() / (statistics.fmean(singles or [math.nan]) or math.nan)
+        if not math.isfinite(ratio := statistics.fmean(ranks.gather(ratio)[0])):
             return False
-        if size <= math.sqrt(batches) * statistics.fmean(singles):
+        if ratio <= math.sqrt(batches):
             self._checks_left -= 1
             return False
         self.stop("the loss grows with the batch, as a sum does")

@@ -6,23 +6,27 @@ from typing import Any
 
 from torch.optim import Adam, Optimizer
 
+LEAST_FIRST_BETA = 0.7
 
 
 class StepGain:
-    """Multiplies the rates for each update, and keeps the half-life of Adam's β₂ in examples.
+    """Multiplies the rates for each update, and keeps Adam's half-lives in examples.
 
     All is put back after it. Many schedulers compute each rate from the one before, so a lasting
     change would compound.
     """
 
     def __init__(self) -> None:
-        self.factor, self._multiple = 1.0, 1
+        self.factor, self._multiple, self._gradual = 1.0, 1, 1.0
         self._own: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._hooks = ExitStack()
 
-    def set(self, factor: float, multiple: int) -> None:
-        """For a step on `multiple` times the user's batch."""
-        self.factor, self._multiple = factor, multiple
+    def set(self, factor: float, multiple: int = 1, gradual: float = 1.0) -> None:
+        """For a step on `multiple` times the user's batch.
+
+        β₁ follows the `gradual` multiple, since a sudden fall would make a tuned rate unstable.
+        """
+        self.factor, self._multiple, self._gradual = factor, multiple, min(gradual, multiple)
 
     def attach(self, optimizer: Optimizer) -> None:
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
@@ -52,9 +56,11 @@ class StepGain:
         for group in optimizer.param_groups:
             changes = {} if group.get("lr") is None else {"lr": group["lr"] * self.factor}
             if isinstance(optimizer, Adam):  # other optimizers mean other things by betas
-                # A lower β₁ would make a rate at the edge of stability unstable, so it stays.
                 first, second = group["betas"]
-                changes["betas"] = first, max(second**self._multiple, min(first, second))
+                changes["betas"] = (
+                    max(first**self._gradual, min(first, LEAST_FIRST_BETA)),
+                    max(second**self._multiple, min(first, second)),
+                )
             self._own.append((group, {name: group[name] for name in changes}))
             group.update(changes)
 

@@ -56,9 +56,8 @@ class SteeredLoop:
         return self._fetcher.done and not self._pending
 
     def __next__(self) -> tuple[Any, int, int]:
-        most = self._adapter.joinable(_room(self._trainer))
         more = iter(lambda: next(self._fetcher)[0], _NEVER)
-        batch, self.joined = self._adapter.joiner.take(self._pending, more, most)
+        batch, self.joined = self._adapter.take(self._pending, more, _room(self._trainer))
         for _ in range(self.joined - 1):  # all but the last count as trained already
             self._loop.batch_progress.increment_by(1)
             self._optimization.optim_progress.optimizer.step.increment_by(1)

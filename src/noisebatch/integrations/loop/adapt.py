@@ -72,7 +72,7 @@ class AdaptedLoader(Adapting, Monitor):
         while True:
             self._hooks.rest_if_idle()
             try:
-                batch, joined = adapter.joiner.take(pending, more, self._joinable())
+                batch, joined = adapter.take(pending, more, self._room())
             except StopIteration:
                 self._is_used_up = True  # a loop that reads ahead still has a batch
                 return
@@ -99,12 +99,12 @@ class AdaptedLoader(Adapting, Monitor):
         elif self.reading is not None:
             adapter.set_up([size], self.reading.batch_size)
 
-    def _joinable(self) -> int:
+    def _room(self) -> int:
         if self._is_in_window:  # the loop accumulates, or has skipped a step
             return 1
         if self._turn is not None:
             self.watcher.joiner.stop("the loop reads ahead, or passes over batches")
-        return self.watcher.joinable(ROUND_COUNT - self.steps % ROUND_COUNT)
+        return ROUND_COUNT - self.steps % ROUND_COUNT
 
     def _before_pass(self) -> None:
         joined, left = self._turn or (1, 0 if self._is_used_up else math.inf)

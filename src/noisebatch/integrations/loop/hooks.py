@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 from noisebatch.errors import InputError
 from noisebatch.integrations.loop.backward_calls import backward_calls
 from noisebatch.integrations.parallel import ddp_wrappers
-from noisebatch.integrations.watcher import Watcher
+from noisebatch.integrations.watcher import Watcher, parameters_of
 from noisebatch.tensors.device import Scale
 from noisebatch.tensors.nested import tensors_in
 from noisebatch.tensors.private import is_within_compiled, times_changed
 from noisebatch.tensors.ranks import is_sharded
 
 log = logging.getLogger("noisebatch")
+PATIENCE = 20  # steps without a reading
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -113,12 +114,14 @@ class LoopHooks:
             self._watcher.meter.discard()
         if not self._has_seen_forward:
             self.look_inside()
+        elif self._watcher.reading is None and self._watcher.windows == PATIENCE:
+            self._warn("noisebatch has no reading: it sees no backward() on a loss of the model")
         self._gradients, self._is_spoilt, self._depth = None, False, 0  # even after a Ctrl-C
         self._report(self._watcher.end_window())
 
     @property
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self._optimizer.param_groups for p in group["params"]]
+        return parameters_of(self._optimizer)
 
     def _hook_modules(self, modules: Iterable[nn.Module]) -> None:
         self._entrances = [each for each in modules if next(each.parameters(), None) is not None]
