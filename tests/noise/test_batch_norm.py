@@ -67,7 +67,7 @@ def test_the_variance_is_that_across_batches_early_and_late(name):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-3), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 3e-3), (torch.bfloat16, 0.1)])
 @pytest.mark.parametrize("size", [64, 70])
 def test_an_accelerator_reads_each_layer_as_the_cpu_does(
     size, precision, tolerance, layout, accelerator

@@ -1,10 +1,9 @@
 """The one-pass engine: every micro-batch's squared share, out of the ordinary backward pass."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +31,25 @@ from noisebatch.tensors.partition import Partition
 from noisebatch.tensors.private import compiler_is_loaded, unintercepted
 from noisebatch.tensors.ranks import is_sharded
 
+_EAGER_PASSES: set[object] = set()
+_EAGER = ExitStack()
 
-def uncompiled() -> AbstractContextManager[Any]:
-    """Run compiled models eagerly: taps and slices would make them compile again."""
-    return torch.compiler.set_stance("force_eager") if compiler_is_loaded() else nullcontext()
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled models eagerly: taps and slices would make them compile again.
+
+    Two models' passes may end in any order, so they share one stance.
+    """
+    if not _EAGER_PASSES and compiler_is_loaded():
+        _EAGER.enter_context(torch.compiler.set_stance("force_eager"))
+    _EAGER_PASSES.add(own := object())
+    try:
+        yield
+    finally:
+        _EAGER_PASSES.remove(own)
+        if not _EAGER_PASSES:
+            _EAGER.close()
 
 
 class OnePass:
