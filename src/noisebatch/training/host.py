@@ -48,7 +48,14 @@ def accelerator(device: Settings) -> str:
 
 
 def _quieten_libraries() -> None:
-    for name in ("pytorch_lightning", "lightning.pytorch", "lightning.fabric", "timm", "httpx", "httpx2"):
+    for name in (
+        "pytorch_lightning",
+        "lightning.pytorch",
+        "lightning.fabric",
+        "timm",
+        "httpx",
+        "httpx2",
+    ):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for CUDA
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
